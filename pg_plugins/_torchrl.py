@@ -1,0 +1,21 @@
+"""Imports TorchRL and undoes what that import changes for the whole process.
+
+TorchRL turns off torch's distribution validation and fixes the multiprocessing start method to
+spawn. Every package here that uses TorchRL imports this module first.
+"""
+
+import multiprocessing
+import warnings
+from importlib import import_module
+
+from torch.distributions import Distribution
+
+_validate_args = Distribution._validate_args
+_start_method = multiprocessing.get_start_method(allow_none=True)
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "failed to set start method")
+    import_module("torchrl.objectives")
+
+Distribution.set_default_validate_args(_validate_args)
+multiprocessing.set_start_method(_start_method, force=True)
