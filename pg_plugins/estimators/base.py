@@ -1,0 +1,159 @@
+"""What the estimators share: keys, calling the critic, and TorchRL's two entry points."""
+
+from abc import abstractmethod
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import NestedKey, unravel_key
+from torch import Tensor
+from torchrl.objectives.value import ValueEstimatorBase
+
+from pg_plugins.estimators.rollout import Rollout
+
+
+class Estimator(ValueEstimatorBase):
+    """Writes ``"advantage"`` and ``"value_target"``. A subclass defines :meth:`_target`.
+
+    Args:
+        gamma: The discount, kept as a buffer.
+        value_network: The critic. With ``None``, values are read from ``"state_value"`` and
+            ``("next", "state_value")``.
+        differentiable: Whether the outputs carry gradients. As in TorchRL, none flows through
+            the critic's value of the next state.
+        time_dim: The batch dimension that is time. By default the one named ``"time"``, or else
+            the last.
+        device: Where the buffers live.
+
+    Steps where the optional ``("collector", "mask")`` is false are padding: they affect no other
+    step, and their outputs are 0.
+    """
+
+    @dataclass
+    class _AcceptedKeys(ValueEstimatorBase._AcceptedKeys):
+        mask: NestedKey = ("collector", "mask")
+
+    default_keys = _AcceptedKeys
+    gamma: Tensor
+
+    def __init__(
+        self,
+        *,
+        gamma: float | Tensor,
+        value_network: TensorDictModuleBase | None,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(value_network=value_network, differentiable=differentiable, device=device)
+        self.time_dim = time_dim
+        self._register_fraction("gamma", gamma)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        keys = self.tensor_keys
+        outcome = [("next", key) for key in (keys.reward, keys.done, keys.terminated)]
+        return list(dict.fromkeys(unravel_key(key) for key in [*self._input_keys(), *outcome]))
+
+    def forward(
+        self,
+        tensordict: TensorDictBase,
+        *,
+        params: TensorDictBase | None = None,
+        target_params: TensorDictBase | None = None,
+        time_dim: int | None = None,
+    ) -> TensorDictBase:
+        """Write the advantage, the value target and the critic's values into ``tensordict``."""
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            self._write_values(tensordict, params, target_params)
+            rollout = self._rollout(tensordict, time_dim)
+            advantage, target = self._advantage_and_target(rollout)
+            tensordict.set(self.tensor_keys.advantage, rollout.restore(advantage))
+            return tensordict.set(self.tensor_keys.value_target, rollout.restore(target))
+
+    def value_estimate(
+        self,
+        tensordict: TensorDictBase,
+        target_params: TensorDictBase | None = None,
+        next_value: Tensor | None = None,
+        *,
+        time_dim: int | None = None,
+    ) -> Tensor:
+        """Return the value target, and leave ``tensordict`` as it is."""
+        data = tensordict.copy()
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            self._write_values(data, target_params, target_params)
+            if next_value is not None:
+                data.set(("next", self.tensor_keys.value), next_value)
+            rollout = self._rollout(data, time_dim)
+            return rollout.restore(self._target(rollout))
+
+    @abstractmethod
+    def _target(self, rollout: Rollout) -> Tensor:
+        """What the critic should be fitted to."""
+
+    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        target = self._target(rollout)
+        return target - rollout.value, target
+
+    def _input_keys(self) -> list[NestedKey]:
+        keys = input_keys(self.value_network, self.tensor_keys.value)
+        return [*keys, *(("next", key) for key in keys)]
+
+    def _write_values(
+        self,
+        data: TensorDictBase,
+        params: TensorDictBase | None,
+        target_params: TensorDictBase | None,
+    ) -> None:
+        if self.value_network is None:
+            return
+        key = self.tensor_keys.value
+        data.set(key, evaluate(self.value_network, data, key, params))
+        with torch.no_grad():
+            params = params if target_params is None else target_params
+            data.set(("next", key), evaluate(self.value_network, next_states(data), key, params))
+
+    def _rollout(self, data: TensorDictBase, time_dim: int | None) -> Rollout:
+        time_dim = self._get_time_dim(time_dim, data)
+        if not 0 <= time_dim < data.ndim:
+            raise ValueError(
+                f"The tensordict's batch size {list(data.batch_size)} lacks the time dimension: "
+                "give it a batch size of [*batch, T], or correct time_dim."
+            )
+        return Rollout(data, self.tensor_keys, time_dim)
+
+    def _register_fraction(self, name: str, value: float | Tensor) -> None:
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be in [0, 1], got {value}.")
+        # float64, so that it is exact for data of any precision.
+        buffer = torch.tensor(float(value), dtype=torch.float64, device=self._device)
+        self.register_buffer(name, buffer)
+
+
+def input_keys(network: TensorDictModuleBase | None, key: NestedKey) -> list[NestedKey]:
+    """What must be in the data to know ``key``: the network's inputs, or else ``key`` itself."""
+    return [key] if network is None else list(network.in_keys)
+
+
+def evaluate(
+    network: TensorDictModuleBase,
+    data: TensorDictBase,
+    key: NestedKey,
+    params: TensorDictBase | None = None,
+) -> Tensor:
+    """The network's output ``key``, by a plain call that leaves ``data`` as it is."""
+    with (
+        nullcontext() if params is None else params.to_module(network, preserve_module_state=False)
+    ):
+        return network(data.select(*network.in_keys, strict=False))[key]
+
+
+def next_states(data: TensorDictBase) -> TensorDictBase:
+    """``data["next"]``, with the episode starts that a recurrent critic needs."""
+    states = data["next"].copy()
+    if (is_init := data.get("is_init", None)) is not None:
+        states["is_init"] = is_init
+    return states

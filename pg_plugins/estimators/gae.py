@@ -1,0 +1,54 @@
+"""Generalized advantage estimation."""
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from pg_plugins.estimators.base import Estimator
+from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.functional.returns import gae
+
+
+class GAE(Estimator):
+    """``A_t = sum_l (gamma lambda)^l delta_{t+l}`` (Schulman et al., 2016).
+
+    The value target, ``A_t + V(s_t)``, is the TD(lambda) return. ``lmbda`` is kept as a buffer;
+    :class:`Estimator` describes the other arguments.
+    """
+
+    lmbda: Tensor
+
+    def __init__(
+        self,
+        *,
+        gamma: float | Tensor,
+        lmbda: float | Tensor,
+        value_network: TensorDictModuleBase | None,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(
+            gamma=gamma,
+            value_network=value_network,
+            differentiable=differentiable,
+            time_dim=time_dim,
+            device=device,
+        )
+        self._register_fraction("lmbda", lmbda)
+
+    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        value = rollout.value
+        advantage = gae(
+            rollout.reward,
+            value,
+            rollout.next_value,
+            rollout.done,
+            rollout.terminated,
+            self.gamma,
+            self.lmbda,
+        )
+        return advantage, advantage + value
+
+    def _target(self, rollout: Rollout) -> Tensor:
+        return self._advantage_and_target(rollout)[1]

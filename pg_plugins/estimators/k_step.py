@@ -1,0 +1,43 @@
+"""k-step temporal-difference estimation."""
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from pg_plugins.estimators.base import Estimator
+from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.functional.returns import k_step_target, require_valid_k
+
+
+class KStepTD(Estimator):
+    """``A_t = y_t - V(s_t)``, with ``y_t = sum_{i<k} gamma^i r_{t+i} + gamma^k V(s_{t+k})``.
+
+    Near the end of an episode or of the rollout, the target bootstraps from the last state
+    reached, unless that is terminal. ``k=None`` always looks that far. :class:`Estimator`
+    describes the other arguments.
+    """
+
+    def __init__(
+        self,
+        *,
+        gamma: float | Tensor,
+        k: int | None,
+        value_network: TensorDictModuleBase | None,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(
+            gamma=gamma,
+            value_network=value_network,
+            differentiable=differentiable,
+            time_dim=time_dim,
+            device=device,
+        )
+        require_valid_k(k)
+        self.k = k
+
+    def _target(self, rollout: Rollout) -> Tensor:
+        return k_step_target(
+            rollout.reward, rollout.next_value, rollout.done, rollout.terminated, self.gamma, self.k
+        )

@@ -1,0 +1,52 @@
+"""A tensordict as the functions of `pg_plugins.functional.returns` want it."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import NestedKey, expand_as_right
+from torch import Tensor
+
+from pg_plugins.functional.shapes import require_same_shape
+
+
+class Rollout:
+    """Reads a tensordict's entries with time first, shapes checked and padding set to zero."""
+
+    def __init__(self, data: TensorDictBase, keys: Any, time_dim: int) -> None:
+        self.data, self.keys, self.time_dim = data, keys, time_dim
+        self._reward = data["next", keys.reward]
+        mask = data.get(keys.mask, None)
+        self.mask = None if mask is None else self.time_first(expand_as_right(mask, self._reward))
+        self.reward = self.read(("next", keys.reward))
+        self.done = self.terminated = self.read(("next", keys.done))
+        if data.get(("next", keys.terminated), None) is not None:
+            self.terminated = self.read(("next", keys.terminated))
+        if self.mask is not None:
+            # Padding truncates the episode before it, and is no part of the one after it.
+            followed = torch.cat([self.mask[1:], self.mask[-1:]])
+            self.done = self.done | ~(self.mask & followed)
+
+    @property
+    def value(self) -> Tensor:
+        return self.read(self.keys.value)
+
+    @property
+    def next_value(self) -> Tensor:
+        return self.read(("next", self.keys.value))
+
+    def read(self, key: NestedKey) -> Tensor:
+        """The entry at ``key``, which must have the reward's shape."""
+        entry = self.data[key]
+        require_same_shape(**{"reward": self._reward, str(key): entry})
+        return self.zero_padding(self.time_first(entry))
+
+    def zero_padding(self, x: Tensor) -> Tensor:
+        return x if self.mask is None else torch.where(self.mask, x, torch.zeros_like(x))
+
+    def time_first(self, x: Tensor) -> Tensor:
+        return x.movedim(self.time_dim, 0)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """Undo :meth:`time_first`."""
+        return x.movedim(0, self.time_dim)
