@@ -1,0 +1,7 @@
+"""Environments as people write them, made fit for Stable-Baselines3's policies and buffers."""
+
+import pg_plugins._torchrl  # noqa: F401
+from pg_plugins.sb3.envs.adapting import EnvAdapting, as_vec_env
+from pg_plugins.sb3.envs.final_observation import CopyFinalObservation
+
+__all__ = ["CopyFinalObservation", "EnvAdapting", "as_vec_env"]

@@ -1,0 +1,103 @@
+"""What the VecEnvs over other libraries' batched envs have in common."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+
+
+def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Apply ``function`` to the matching arrays of nested dicts and tuples."""
+    if isinstance(first, dict):
+        return {key: map_arrays(function, first[key], *(o[key] for o in others)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
+
+
+def copy_row(batch: Any, index: int) -> Any:
+    """Return one env's observation from a batch."""
+    return map_arrays(lambda array: array[index].copy(), batch)
+
+
+class BatchedVecEnv(VecEnv):
+    """A VecEnv over one object, ``env``, that steps a whole batch. It does ``Monitor``'s job too.
+
+    Attributes and methods are those of ``env``, and so are shared by the batch.
+    """
+
+    def __init__(
+        self, env: Any, num_envs: int, observation_space: gym.Space, action_space: gym.Space
+    ) -> None:
+        self.env = env
+        self.render_mode = getattr(env, "render_mode", None)
+        super().__init__(num_envs, observation_space, action_space)
+        self._returns = np.zeros(num_envs)
+        self._lengths = np.zeros(num_envs, dtype=np.int64)
+        self._start_time = time.time()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def close(self) -> None:
+        self.env.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        owner = self if attr_name == "render_mode" else self._owner(attr_name)
+        return [getattr(owner, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._require_all(indices)
+        setattr(self._owner(attr_name), attr_name, value)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        self._require_all(indices)
+        return [getattr(self._owner(method_name), method_name)(*args, **kwargs)] * self.num_envs
+
+    def env_is_wrapped(
+        self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None
+    ) -> list[bool]:
+        # Answering yes for Monitor makes `evaluate_policy` read the "episode" infos.
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def _owner(self, name: str) -> Any:
+        """The object that holds the attribute ``name``."""
+        return self.env
+
+    def _require_all(self, indices: VecEnvIndices) -> None:
+        if list(self._get_indices(indices)) != list(range(self.num_envs)):
+            raise ValueError(f"{self.env} can only be addressed as a whole, not at {indices=}")
+
+    def _start_episodes(self) -> None:
+        self._returns[:] = self._lengths[:] = 0
+        self._reset_seeds()
+        self._reset_options()
+
+    def _new_infos(self, terminated: np.ndarray, truncated: np.ndarray) -> list[dict[str, Any]]:
+        return [{"TimeLimit.truncated": cut} for cut in (truncated & ~terminated).tolist()]
+
+    def _record(
+        self,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+        stepped: np.ndarray | bool = True,
+    ) -> None:
+        """Count a step, and describe the episodes that it ends unless the env has done so."""
+        self._returns += rewards
+        self._lengths += stepped
+        for index in np.flatnonzero(dones):
+            episode = {
+                "r": float(self._returns[index]),
+                "l": int(self._lengths[index]),
+                "t": round(time.time() - self._start_time, 6),
+            }
+            infos[index].setdefault("episode", episode)
+            self._returns[index] = self._lengths[index] = 0

@@ -1,0 +1,163 @@
+"""Gymnasium's vector envs as a VecEnv."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
+from pg_plugins.sb3.envs.final_observation import CopyFinalObservation
+
+
+class GymnasiumVecEnv(BatchedVecEnv):
+    """A ``VectorEnv`` in any autoreset mode.
+
+    A finished env is reset within the same step wherever that is safe. Otherwise it spends the
+    next step on its reset: ``reset_steps`` then marks the envs for which the latest step was no
+    transition. It is None for an env that never has such steps.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env, env.num_envs, env.single_observation_space, env.single_action_space)
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._dones = np.zeros(self.num_envs, dtype=bool)
+        waits = self._mode is AutoresetMode.NEXT_STEP and not _can_reset_early(env)
+        self.reset_steps = self._dones if waits else None
+        # A Monitor below knows best when an episode ends: losing a life may end none.
+        self._monitored = self.has_attr("get_episode_rewards")
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs = [
+                sub if isinstance(sub, CopyFinalObservation) else CopyFinalObservation(sub)
+                for sub in env.unwrapped.envs
+            ]
+
+    def reset(self) -> VecEnvObs:
+        if any(options != self._options[0] for options in self._options):
+            raise ValueError("A Gymnasium vector env takes the same reset options for all its envs")
+        observations, info = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self.reset_infos = _spread(info, [{} for _ in range(self.num_envs)])
+        self._dones = np.zeros(self.num_envs, dtype=bool)
+        self._start_episodes()
+        return map_arrays(np.array, observations)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, terminated, truncated, info = self.env.step(self._actions)
+        # Copied, because a vector env may write its next observations into the same arrays.
+        observations = map_arrays(np.array, observations)
+        terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
+        dones, rewards = terminated | truncated, np.asarray(rewards)
+        infos = _spread(info, self._new_infos(terminated, truncated))
+        stepped: np.ndarray | bool = True
+        if self.reset_steps is not None:
+            self.reset_steps, self._dones = self._dones, dones.copy()
+            stepped = ~self.reset_steps
+            rewards = np.where(stepped, rewards, 0)
+        if dones.any():
+            self._end_episodes(observations, dones, infos)
+        if not self._monitored:
+            self._record(rewards, dones, infos, stepped)
+        return observations, rewards.astype(np.float32), dones, infos
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return self.env.render()
+
+    def _end_episodes(
+        self, observations: Any, dones: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
+        for index in np.flatnonzero(dones).tolist():
+            info = infos[index]
+            if self._mode is AutoresetMode.SAME_STEP:
+                info["terminal_observation"] = info.pop("final_obs")
+                info.update(info.pop("final_info", {}))
+            else:
+                info["terminal_observation"] = copy_row(observations, index)
+            if self._mode is AutoresetMode.DISABLED and not self._monitored:
+                # The vector RecordEpisodeStatistics restarts every count at a partial reset.
+                info.pop("episode", None)
+        if self._mode is not AutoresetMode.SAME_STEP and self.reset_steps is None:
+            self._reset_some(observations, dones)
+
+    def _reset_some(self, observations: Any, mask: np.ndarray) -> None:
+        first, info = self.env.reset(options={"reset_mask": mask.copy()})
+        map_arrays(
+            lambda old, new: np.copyto(old.T, np.array(new).T, where=mask), observations, first
+        )
+        for index in np.flatnonzero(mask):
+            self.reset_infos[index] = {}
+        _spread(info, self.reset_infos)
+
+    def _owner(self, name: str) -> Any:
+        return next((env for env in _layers(self.env) if hasattr(env, name)), self.env.unwrapped)
+
+
+class SubEnvsVecEnv(GymnasiumVecEnv):
+    """A Sync or Async vector env, whose attributes and methods are those of its single envs."""
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self.env.unwrapped.call("has_wrapper_attr", attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        # Asked first, because an error in an Async worker ends that worker.
+        if not self.has_attr(attr_name):
+            raise AttributeError(f"The envs of {self.env} have no attribute {attr_name!r}")
+        values = self.env.unwrapped.call("get_wrapper_attr", attr_name)
+        return [values[index] for index in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        values = [value] * self.num_envs if indices is None else self.get_attr(attr_name)
+        for index in self._get_indices(indices):
+            values[index] = value
+        self.env.unwrapped.set_attr(attr_name, values)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        base = self.env.unwrapped
+        if isinstance(base, SyncVectorEnv):
+            return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
+        self._require_all(indices)
+        if not self.has_attr(method_name):
+            raise AttributeError(f"The envs of {self.env} have no method {method_name!r}")
+        return list(base.call(method_name, *args, **kwargs))
+
+
+def from_vector_env(env: VectorEnv) -> GymnasiumVecEnv:
+    """Return the VecEnv that fits ``env``."""
+    has_sub_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    return SubEnvsVecEnv(env) if has_sub_envs else GymnasiumVecEnv(env)
+
+
+def _layers(env: VectorEnv) -> Iterator[VectorEnv]:
+    yield env
+    if isinstance(env, VectorWrapper):
+        yield from _layers(env.env)
+
+
+def _can_reset_early(env: VectorEnv) -> bool:
+    """Whether ``reset_mask`` can stand in for a next-step env's own reset, with no side effect."""
+    *wrappers, base = _layers(env)
+    # Gymnasium's other wrappers refuse a partial reset, or lose their per-env state to it.
+    stateless = "gymnasium.wrappers.vector.vectorize_"
+    if not all(type(wrapper).__module__.startswith(stateless) for wrapper in wrappers):
+        return False
+    # Without shared memory an Async worker would reset once more at the next step.
+    return type(base) is SyncVectorEnv or (type(base) is AsyncVectorEnv and base.shared_memory)
+
+
+def _spread(info: Any, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Deal a vector env's info, in which ``_key`` says who has ``key``, out into ``infos``."""
+    if isinstance(info, list):
+        return [mine | theirs for mine, theirs in zip(infos, info, strict=True)]
+    for key, values in info.items():
+        if isinstance(key, str) and key.startswith("_") and key[1:] in info:
+            continue
+        if isinstance(values, dict):
+            values = _spread(values, [{} for _ in infos])
+        elif not isinstance(values, list) and np.shape(values)[:1] != (len(infos),):
+            values = [values] * len(infos)
+        mask = info.get(f"_{key}")
+        for index in range(len(infos)) if mask is None else np.flatnonzero(mask).tolist():
+            infos[index][key] = values[index]
+    return infos

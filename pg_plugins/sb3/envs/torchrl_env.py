@@ -1,0 +1,114 @@
+"""TorchRL's envs as a VecEnv."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from tensordict import TensorDictBase
+from torchrl import data
+from torchrl.envs import EnvBase
+
+from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row
+
+# What StepCounter, RewardSum and InitTracker add to the observation spec is not for the policy.
+_BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
+
+
+class TorchRLVecEnv(BatchedVecEnv):
+    """A single-agent ``EnvBase`` of any batch size. One-hot actions are given as indices."""
+
+    def __init__(self, env: EnvBase) -> None:
+        num_envs = env.batch_size.numel()
+        one_of_each = len(env.action_keys) == len(env.reward_keys) == 1
+        if not one_of_each or env.full_reward_spec[env.reward_key].shape.numel() != num_envs:
+            raise ValueError(
+                "A TorchRL env needs one action and one scalar reward; this one has the actions "
+                f"{env.action_keys} and the rewards {env.full_reward_spec}"
+            )
+        self._action_spec = env.full_action_spec_unbatched[env.action_key]
+        self._entries = _to_space(env.observation_spec_unbatched)
+        self._lone = list(self._entries) == ["observation"]
+        observation_space = self._entries["observation"] if self._lone else self._entries
+        super().__init__(env, num_envs, observation_space, _to_action_space(self._action_spec))
+
+    @torch.no_grad()
+    def reset(self) -> VecEnvObs:
+        if any(self._options):
+            raise ValueError("A TorchRL env takes no reset options")
+        if self._seeds[0] is not None:
+            self.env.set_seed(self._seeds[0])
+        self._state = self.env.reset()
+        self._start_episodes()
+        return self._observe(self._state)
+
+    @torch.no_grad()
+    def step_wait(self) -> VecEnvStepReturn:
+        self._state.set(self.env.action_key, self._action_tensor())
+        outcome = self.env.step(self._state)
+        after = outcome["next"]
+        # Read before the reset, which may write into the same tensors.
+        observations = self._observe(after)
+        rewards = self._read(after[self.env.reward_key])
+        dones, terminated = self._read(after["done"]), self._read(after["terminated"])
+        infos = self._new_infos(terminated, dones)
+        self._record(rewards, dones, infos)
+        self._state = self.env.maybe_reset(self.env.step_mdp(outcome))
+        if dones.any():
+            for index in np.flatnonzero(dones).tolist():
+                infos[index]["terminal_observation"] = copy_row(observations, index)
+            observations = self._observe(self._state)
+        return observations, rewards.astype(np.float32), dones, infos
+
+    def _action_tensor(self) -> torch.Tensor:
+        spec = self._action_spec
+        action = torch.tensor(self._actions, device=spec.device)
+        if isinstance(spec, data.OneHot):
+            sizes = spec.nvec if isinstance(spec, data.MultiOneHot) else [spec.n]
+            columns = action.reshape(-1, len(sizes)).long().unbind(-1)
+            action = torch.cat(list(map(torch.nn.functional.one_hot, columns, sizes)), dim=-1)
+        return action.to(spec.dtype).reshape(self.env.batch_size + spec.shape)
+
+    def _observe(self, state: TensorDictBase) -> Any:
+        observations = self._read_entry(state, self._entries)
+        return observations["observation"] if self._lone else observations
+
+    def _read_entry(self, entry: Any, space: Any) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: self._read_entry(entry[key], child) for key, child in space.items()}
+        return self._read(entry, space.shape).astype(space.dtype, copy=False)
+
+    def _read(self, tensor: torch.Tensor, shape: tuple[int, ...] = ()) -> np.ndarray:
+        return tensor.numpy(force=True).reshape(self.num_envs, *shape).copy()
+
+
+def _to_space(spec: data.TensorSpec) -> Any:
+    if isinstance(spec, data.Composite):
+        return spaces.Dict(
+            {
+                key: _to_space(child)
+                for key, child in spec.items()
+                if key not in _BOOKKEEPING and not isinstance(child, data.NonTensor | None)
+            }
+        )
+    shape = tuple(spec.shape)
+    if isinstance(spec, data.OneHot | data.Binary):
+        return spaces.MultiBinary(shape if len(shape) > 1 else spec.shape.numel())
+    if isinstance(spec, data.MultiCategorical):
+        return spaces.MultiDiscrete(spec.nvec.expand(shape).numpy(force=True))
+    if isinstance(spec, data.Categorical):
+        single = spec.shape.numel() == 1
+        return spaces.Discrete(spec.n) if single else spaces.MultiDiscrete(np.full(shape, spec.n))
+    if isinstance(spec, data.Bounded | data.Unbounded):
+        low, high = (
+            end.expand(shape).numpy(force=True) for end in (spec.space.low, spec.space.high)
+        )
+        if isinstance(spec, data.Unbounded) and spec.dtype.is_floating_point:
+            return spaces.Box(-np.inf, np.inf, shape, low.dtype.type)
+        return spaces.Box(low, high, shape, low.dtype.type)
+    raise ValueError(f"No Gymnasium space matches the TorchRL spec {spec}")
+
+
+def _to_action_space(spec: data.TensorSpec) -> spaces.Space:
+    return _to_space(spec.to_categorical_spec() if isinstance(spec, data.OneHot) else spec)
