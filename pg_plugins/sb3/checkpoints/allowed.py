@@ -1,0 +1,152 @@
+"""Which of the running program's classes and functions a file may name, and for what.
+
+Restoring an instance runs no constructor. A bare class is the greater power: `load` goes on to
+call it with arguments from the file, so fewer classes may be referred to than restored.
+"""
+
+import sys
+import sysconfig
+from importlib import import_module
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+from gymnasium.spaces import Space
+from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+from torchrl.data.tensor_specs import Box, TensorSpec
+from torchrl.envs import EnvBase, Transform
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
+
+from pg_plugins.sb3.checkpoints.parsing import Name, Untrusted
+
+# Parts of a model: their constructors take sizes and settings.
+_PARTS = (
+    BasePolicy,
+    BaseFeaturesExtractor,
+    BaseBuffer,
+    LossModule,
+    ValueEstimatorBase,
+    Distribution,
+    torch.distributions.Distribution,
+    torch.optim.Optimizer,
+)
+_RESTORED = (nn.Module, Space, TensorSpec, Box)
+_RECORDS = {
+    Name("stable_baselines3.common.utils", "FloatSchedule"),
+    Name("stable_baselines3.common.utils", "ConstantSchedule"),
+    Name("stable_baselines3.common.utils", "LinearSchedule"),
+    Name("stable_baselines3.common.running_mean_std", "RunningMeanStd"),
+    Name("rl_zoo3.utils", "SimpleLinearSchedule"),
+    Name("pg_plugins.sb3.checkpoints.schedules", "Unavailable"),
+}
+# The only modules imported because a file names them. The rest of torch, TensorDict and TorchRL
+# is out of bounds: it has modules that compile code, download models and start processes.
+_SAFE_MODULES = (
+    *(f"pg_plugins.{m}." for m in ("algorithms", "estimators", "objectives", "optim", "sb3")),
+    *("stable_baselines3.common.", "sb3_contrib.common.", "gymnasium.spaces."),
+    *("torch.nn.modules.", "torch.optim.", "torch.distributions."),
+    *(f"tensordict.nn.{m}." for m in ("common", "distributions", "probabilistic", "sequence")),
+    *("tensordict.nn.utils.", "torchrl.data.tensor_specs.", "torchrl.modules.distributions."),
+    *(f"torchrl.modules.models.{m}." for m in ("exploration", "models", "utils")),
+    *(
+        f"torchrl.modules.tensordict_module.{m}."
+        for m in ("actors", "common", "exploration", "probabilistic", "rnn", "sequence")
+    ),
+    *(f"torchrl.objectives.{m}." for m in ("a2c", "ppo", "reinforce", "value")),
+)
+_ACTIVATIONS = ("elu", "gelu", "leaky_relu", "mish", "relu", "sigmoid", "silu", "softplus", "tanh")
+_FUNCTIONS = [
+    *(getattr(nn.functional, name) for name in _ACTIVATIONS),
+    *(torch.exp, torch.relu, torch.sigmoid, torch.tanh),
+]
+
+
+def find(name: Name) -> Any:
+    """What the running program has under this name."""
+    if name.module not in sys.modules and _in_safe_module(name.module):
+        import_module(name.module)
+    found: Any = sys.modules.get(name.module)
+    for part in name.qualname.split("."):
+        # Not getattr: a module's __getattr__ may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    if found is None:
+        raise Untrusted(f"needs {name}, which this program has not defined or imported")
+    return found
+
+
+def find_by_value(name: Name, tracker_id: str) -> Any:
+    """The program's own version of a class that cloudpickle wrote out in full."""
+    if tracker_id in _DYNAMIC_CLASS_TRACKER_BY_ID:  # This very process saved it.
+        return _DYNAMIC_CLASS_TRACKER_BY_ID[tracker_id]
+    if name.qualname in getattr(sys.modules.get(name.module), "__dict__", {}):
+        return find(name)
+    classes = {cls for base in (*_PARTS, *_RESTORED) for cls in _subclasses(base)}
+    matches = [cls for cls in classes if (cls.__module__, cls.__name__) == name]
+    if len(matches) != 1:
+        raise Untrusted(f"needs {name}, and this program has {len(matches)} classes of that name")
+    return matches[0]
+
+
+def referable(found: Any) -> Any:
+    """`found`, if the model may be left holding it and call it later."""
+    if isinstance(found, torch.dtype) or any(found is function for function in _FUNCTIONS):
+        return found
+    if _is_vetted(found):
+        plain_layer = found.__module__.startswith(("torch.nn.modules.", "pg_plugins."))
+        if issubclass(found, _PARTS) or (
+            issubclass(found, nn.Module) and (plain_layer or _is_programs_own(found))
+        ):
+            return found
+    raise Untrusted(f"refers to {_describe(found)}")
+
+
+def restorable(found: Any) -> Any:
+    """`found`, if an instance of it may be given attributes from the file."""
+    if _is_vetted(found) and (
+        issubclass(found, _RESTORED) or (found.__module__, found.__qualname__) in _RECORDS
+    ):
+        return found
+    raise Untrusted(f"holds an instance of {_describe(found)}")
+
+
+def own_function(found: Any) -> FunctionType:
+    """`found`, if it is a function of the program's and not of a library's."""
+    if isinstance(found, FunctionType) and _is_programs_own(found):
+        return found
+    raise Untrusted(f"refers to {_describe(found)}")
+
+
+def _is_vetted(found: Any) -> bool:
+    if not isinstance(found, type) or issubclass(found, EnvBase | Transform):
+        return False
+    package = found.__module__.partition(".")[0]
+    return package not in ("torch", "tensordict", "torchrl") or _in_safe_module(found.__module__)
+
+
+def _in_safe_module(module: str) -> bool:
+    return f"{module}.".startswith(_SAFE_MODULES)
+
+
+def _is_programs_own(found: Any) -> bool:
+    if found.__module__ == "__main__":
+        return True
+    file = getattr(sys.modules.get(found.__module__), "__file__", None)
+    if file is None or {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return False
+    return not Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, type.__subclasses__(cls)))
+
+
+def _describe(found: Any) -> str:
+    named = found if hasattr(found, "__qualname__") else type(found)
+    return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
