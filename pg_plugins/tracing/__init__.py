@@ -1,0 +1,10 @@
+"""Turns a function of tensors into a fast callable that behaves the same.
+
+A small network spends its time in per-operation overhead, not in arithmetic. `Traced` records the
+operators that a function runs and replays them as NumPy calls on preallocated arrays.
+"""
+
+from pg_plugins.tracing.threads import one_thread
+from pg_plugins.tracing.traced import Traced
+
+__all__ = ["Traced", "one_thread"]

@@ -1,0 +1,61 @@
+"""NumPy calls in the shape that a replay needs: arguments first, the output array last."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor
+
+
+def maximum(x: ndarray, y: ndarray, out: ndarray) -> None:
+    np.maximum(x, y, out=out)
+
+
+def minimum(x: ndarray, y: ndarray, out: ndarray) -> None:
+    np.minimum(x, y, out=out)
+
+
+def relu(x: ndarray, out: ndarray) -> None:
+    out.fill(0)
+    np.maximum(x, out, out=out)
+
+
+def where(condition: ndarray, x: ndarray, y: ndarray, out: ndarray) -> None:
+    out[...] = np.where(condition, x, y)
+
+
+def total(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
+    np.add.reduce(x, axes, None, out, True)
+
+
+def peak(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
+    np.maximum.reduce(x, axes, None, out, True)
+
+
+def best(scores: ndarray, axis: int, out: ndarray) -> None:
+    """The argmax of logits. Like a torch distribution, it refuses NaN."""
+    flat = scores.ravel()
+    if not flat.dot(flat) >= 0:
+        raise ValueError("The logits of a categorical distribution contain NaN.")
+    scores.argmax(axis, out)
+
+
+def positions(rows: ndarray, columns: ndarray, shape: tuple[int, int], out: ndarray) -> None:
+    try:
+        out[...] = np.ravel_multi_index((rows, columns), shape)
+    except ValueError:
+        raise IndexError(f"An index of {columns} is outside 0 to {shape[1] - 1}.") from None
+
+
+def take(x: ndarray, positions: ndarray, out: ndarray) -> None:
+    x.take(positions, None, out, "clip")
+
+
+def place(positions: ndarray, values: ndarray, out: ndarray) -> None:
+    out.fill(0)
+    out[positions] = values
+
+
+def fill(method: Callable[..., Any], args: tuple[Any, ...], out: Tensor) -> None:
+    method(out, *args)

@@ -1,0 +1,85 @@
+"""A finished trace: the steps that matter, bound to the memory that they run in."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pg_plugins.tracing.builder import Builder, Step, storage, tensors_in
+
+
+class Program:
+    """Fill `inputs`, then `run`. Outputs that are not tensors are the same every time."""
+
+    def __init__(self, builder: Builder, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> None:
+        steps, needed = _without_dead_steps(builder.steps, outputs)
+        memory = _Memory(builder.scratch, steps, kept=[*inputs, *tensors_in(outputs)])
+        self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
+        self.torch_steps = sum(step.in_torch for step in steps)
+        self._calls = [partial(step.function, *step.bind(memory)) for step in steps]
+        self._outputs = [
+            memory(output).copy if isinstance(output, Tensor) else partial(_same, output)
+            for output in outputs
+        ]
+        # Torch overflows and divides by zero in silence. NumPy keeps that choice in the context.
+        self._context = Context()
+        self._context.run(np.seterr, all="ignore")
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def run(self) -> list[Any]:
+        return self._context.run(self._run)
+
+    def _run(self) -> list[Any]:
+        for call in self._calls:
+            call()
+        return [output() for output in self._outputs]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _without_dead_steps(steps: list[Step], outputs: Sequence[Any]) -> tuple[list[Step], set[int]]:
+    """The steps that an output or an effect depends on, and the storages that they read."""
+    needed = set(map(storage, tensors_in(outputs)))
+    live = []
+    for step in reversed(steps):
+        if step.has_effect or not needed.isdisjoint(map(storage, step.outs)):
+            needed.update(map(storage, tensors_in(step.args)))
+            live.append(step)
+    return live[::-1], needed
+
+
+class _Memory:
+    """Maps values to arrays. A result reuses a block whose contents are dead, to stay in cache."""
+
+    def __init__(self, scratch: dict[int, Tensor], steps: list[Step], kept: list[Tensor]) -> None:
+        last_use = {
+            storage(value): step for step in steps for value in tensors_in((step.args, step.outs))
+        }
+        for value in kept:
+            last_use.pop(storage(value), None)
+        dying = defaultdict(list)
+        for key, step in last_use.items():
+            dying[id(step)].append(key)
+
+        self._blocks: dict[int, Tensor] = {}
+        free: dict[int, list[Tensor]] = defaultdict(list)
+        for step in steps:
+            for key in filter(scratch.__contains__, map(storage, step.outs)):
+                spare = free[scratch[key].untyped_storage().nbytes()]
+                self._blocks[key] = spare.pop() if spare else scratch[key]
+            for key in filter(self._blocks.__contains__, dying[id(step)]):
+                free[scratch[key].untyped_storage().nbytes()].append(self._blocks[key])
+
+    def __call__(self, value: Tensor) -> np.ndarray:
+        block = self._blocks.get(storage(value), value).untyped_storage()
+        view = torch.empty(0, dtype=value.dtype)
+        return view.set_(block, value.storage_offset(), value.shape, value.stride()).numpy()

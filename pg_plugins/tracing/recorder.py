@@ -1,0 +1,236 @@
+"""Watches one ordinary call of a function and hands each operator to a builder."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tag, Tensor
+from torch._ops import OpOverload
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
+from pg_plugins.tracing.errors import Untraceable
+from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
+
+aten = torch.ops.aten
+
+_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_DTYPES |= {torch.float32, torch.float64}
+_READS_DATA = "Python reads the values of a tensor"
+# These hand a tensor's values to Python without running an operator.
+_ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
+
+
+class Recorder(TorchDispatchMode):
+    """Never disturbs the call: on meeting what cannot be replayed, it only notes `failure`."""
+
+    def __init__(self, inputs: Sequence[Tensor], watched: set[int]) -> None:
+        super().__init__()
+        self.builder = Builder()
+        self.failure: Untraceable | None = None
+        self.transcript: list[Any] = []  # what Python decided: equal for two equivalent calls
+        self.inputs: list[Tensor] = []
+        self._watched = watched  # the storages that the function may read besides its inputs
+        self._given = {storage(tensor) for tensor in inputs}
+        self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # id -> tensor, value, version
+        self._versions: Counter[int] = Counter()  # storage -> writes in place
+        self._backups: list[tuple[Tensor, Tensor]] = []
+        self._random_state = torch.get_rng_state()
+        with self.attempt():
+            for tensor in inputs:
+                self.inputs.append(self.builder.allocate(tensor.shape, tensor.dtype))
+                self._bind(tensor, self.inputs[-1])
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        # Validating a distribution's arguments is a branch on data. Callers check their results.
+        validate = Distribution._validate_args
+        Distribution.set_default_validate_args(False)
+        try:
+            with _PythonCalls(self), self:
+                return function(*inputs)
+        finally:
+            Distribution.set_default_validate_args(validate)
+
+    def undo(self) -> None:
+        """Take back the call's random draws and its writes to parameters and buffers."""
+        torch.set_rng_state(self._random_state)
+        for tensor, backup in reversed(self._backups):
+            tensor.data.copy_(backup)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except Untraceable as failure:
+            self.failure = self.failure or failure
+            self._values.clear()
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """Where a replay keeps `tensor`. Parameters and buffers are read where they live."""
+        if id(tensor) not in self._values:
+            _require_plain(tensor)
+            if storage(tensor) not in self._watched:
+                raise Untraceable("it reads a tensor that belongs to no module")
+            self.transcript.append(identity(tensor))
+            self._bind(tensor, tensor.detach())
+        _, value, version = self._values[id(tensor)]
+        if version != self._versions[storage(tensor)]:
+            raise Untraceable("it writes to a tensor through a view")
+        return value
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        written = [] if self.failure else _written_by(op, args)
+        with self.attempt():
+            self._backups += [(t, t.clone()) for t in written if storage(t) in self._watched]
+            if Tag.inplace_view in op.tags and not self.failure:
+                self.value(args[0])  # while it still has its old shape
+        result = op(*args, **kwargs)
+        if not self.failure:
+            with self.attempt():
+                self.note(op, args, kwargs, result, written)
+        return result
+
+    def note(
+        self, op: OpOverload, args: Any, kwargs: Any, result: Any, written: Sequence[Tensor] = ()
+    ) -> None:
+        name = op.overloadpacket.__name__
+        results = list(tensors_in(result))
+        for tensor in results:
+            _require_plain(tensor)
+        if name == "lift_fresh":  # a tensor made from Python's numbers
+            self.transcript.append(result.numpy().tobytes())
+            values = args
+        else:
+            values = map_tensors(self.value, args)
+        self.transcript.append((name, map_tensors(Tensor.size, args), repr(kwargs)))
+
+        if list(tensors_in(list(kwargs.values()))) or kwargs.get("generator") is not None:
+            raise Untraceable(f"it gives {name} an output or a generator")
+        if written:
+            self._note_write(op, values, kwargs, result, written)
+        elif results or not all(map(self.builder.is_constant, tensors_in(values))):
+            for tensor, value in zip(results, self._lower(op, values, kwargs, result), strict=True):
+                self._bind(tensor, value)
+
+    def _note_write(
+        self, op: OpOverload, values: Any, kwargs: Any, result: Any, written: Sequence[Tensor]
+    ) -> None:
+        if any(storage(tensor) in self._given for tensor in written):
+            raise Untraceable("it changes its input in place")
+        if op is aten.native_batch_norm.default and all(
+            storage(tensor) in self._watched for tensor in written
+        ):
+            for tensor in written:
+                self.builder.overwrite(self.value(tensor))
+            made = self._through_torch(op, values, kwargs, result, has_effect=True)
+            for tensor, value in zip(result, made, strict=True):
+                self._bind(tensor, value)
+        elif len(written) > 1 or result is not written[0] or not _in_place(op):
+            raise Untraceable(f"{op} writes to its arguments")
+        elif storage(result) in self._watched:
+            self.builder.overwrite(values[0], *self._lower(op, values, kwargs, result))
+        else:
+            # The tensor gets a new value, and its other views go out of date.
+            (value,) = self._lower(op, values, kwargs, result)
+            self._versions[storage(result)] += 1
+            self._bind(result, value)
+
+    def _lower(self, op: OpOverload, values: Any, kwargs: Any, result: Any) -> Sequence[Tensor]:
+        b, name = self.builder, op.overloadpacket.__name__.removesuffix("_")
+        masked = name != "index" or any(t.dtype == torch.bool for t in tensors_in(values[1]))
+        sized_by_data = Tag.dynamic_output_shape in op.tags and masked and name != "one_hot"
+        if sized_by_data or not list(tensors_in(result)):
+            raise Untraceable(_READS_DATA)
+        if name.startswith(("as_strided", "resize", "set")):
+            raise Untraceable(f"{name} depends on the layout of memory")
+
+        lower = RULES.get(name) or (RANDOM_FILLS.get(name) if _in_place(op) else None)
+        if lower and (value := lower(b, result, *values, **kwargs)) is not None:
+            value = b.cast(value, result.dtype).expand(result.shape)
+            if not op.is_view:
+                b.pass_on(value)
+                b.sources.setdefault(identity(value), (name, values))
+            return [value]
+        if op.is_view or Tag.inplace_view in op.tags:
+            view = getattr(getattr(aten, name), op._overloadname)
+            return list(tensors_in(view(*values, **kwargs)))
+        random = Tag.nondeterministic_seeded in op.tags
+        if not random and all(map(b.is_constant, tensors_in(values))):
+            return [b.constant(tensor.detach(), tensor.dtype) for tensor in tensors_in(result)]
+        made = self._through_torch(op, values, kwargs, result, has_effect=random)
+        b.sources[identity(made[0])] = (name, values)
+        return made
+
+    def _through_torch(
+        self, op: OpOverload, values: Any, kwargs: Any, result: Any, has_effect: bool
+    ) -> tuple[Tensor, ...]:
+        def in_place(args: Any, out: Tensor) -> None:
+            op(out.copy_(args[0]), *args[1:], **kwargs)
+
+        def plain(args: Any, *outs: Tensor) -> None:
+            for out, made in zip(outs, tensors_in(op(*args, **kwargs)), strict=True):
+                out.copy_(made)
+
+        outs = tuple(self.builder.adopt(torch.empty_like(t)) for t in tensors_in(result))
+        function = in_place if _in_place(op) else plain
+        self.builder.steps.append(Step(function, (values,), outs, True, has_effect))
+        return outs
+
+    def _bind(self, tensor: Tensor, value: Tensor) -> None:
+        _require_plain(tensor)
+        self._values[id(tensor)] = (tensor, value, self._versions[storage(tensor)])
+
+
+class _PythonCalls(TorchFunctionMode):
+    """Sees the calls that matter to a recorder but do not reach it as one operator."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if getattr(func, "__name__", None) in _ESCAPES:
+            recorder.failure = recorder.failure or Untraceable(_READS_DATA)
+        if func is not torch.nn.functional.one_hot or recorder.failure:
+            return func(*args, **kwargs)
+        # Torch reads the indices to check their range, which the NumPy form does by itself.
+        with _disable_current_modes():
+            result, args = func(*args, **kwargs), (*args, *kwargs.values())
+            with recorder.attempt():
+                if args[1:] != result.shape[-1:]:
+                    raise Untraceable(_READS_DATA)
+                recorder.note(aten.one_hot.default, args, {}, result)
+        return result
+
+
+def _in_place(op: OpOverload) -> bool:
+    name = op.overloadpacket.__name__
+    return name.endswith("_") and not name.endswith("__")
+
+
+def _written_by(op: OpOverload, args: Sequence[Any]) -> list[Tensor]:
+    if op is aten.native_batch_norm.default:  # its schema omits the running statistics
+        return list(tensors_in(args[3:5])) if args[5] else []
+    if Tag.inplace_view in op.tags:
+        return []
+    formal = zip(op._schema.arguments, args, strict=False)
+    return list(tensors_in([arg for a, arg in formal if a.alias_info and a.alias_info.is_write]))
+
+
+def _require_plain(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise Untraceable(f"it runs on {tensor.device.type}")
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if not plain or tensor.layout != torch.strided or tensor.dtype not in _DTYPES:
+        raise Untraceable(f"it uses a {tensor.type()} that NumPy cannot hold")

@@ -1,0 +1,28 @@
+"""Keeps small computations on one thread, where a pool would cost more than it saves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from threadpoolctl import LibController, ThreadpoolController
+
+
+@cache
+def _blas_libraries() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Run torch and NumPy's BLAS on one thread, then restore the user's settings."""
+    pools = [(torch.set_num_threads, torch.get_num_threads())]
+    pools += [(blas.set_num_threads, blas.num_threads) for blas in _blas_libraries()]
+    pools = [(resize, size) for resize, size in pools if size > 1]
+    for resize, _ in pools:
+        resize(1)
+    try:
+        yield
+    finally:
+        for resize, size in pools:
+            resize(size)

@@ -1,0 +1,186 @@
+"""The fast callable: when to record, when to replay, and when to just call the function."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from threading import RLock
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pg_plugins.tracing.errors import Untraceable
+from pg_plugins.tracing.program import Program
+from pg_plugins.tracing.recorder import Recorder
+from pg_plugins.tracing.snapshot import Snapshot
+
+MAX_SHAPES = 32  # programs kept; further input shapes run eagerly
+PAYBACK_CALLS = 100  # about how many replays repay one recording
+MAX_WAIT = 4096  # eager calls between two attempts to trace
+
+
+@dataclass
+class _Setback:
+    """Why calls run eagerly, and for how many more before the next attempt."""
+
+    reason: str = ""
+    count: int = 0
+    wait: int = 0
+
+    def add(self, reason: str) -> None:
+        self.reason, self.wait = reason, min(4**self.count - 1, MAX_WAIT)
+        self.count = min(self.count + 1, 16)
+
+
+class Traced:
+    """Calls `function` on NumPy arrays, by replaying a trace wherever that gives the same result.
+
+    Args:
+        function: takes tensors and returns a sequence of tensors, which come back as arrays. It
+            may also return constants.
+        watch: the modules and tensors that it uses. Their values are read afresh at every call,
+            and any other change to them makes a new trace.
+        gradients: whether the function differentiates. If not, it runs under `no_grad`.
+        ignored: attributes of plain objects that the function sets before it reads them.
+        prepare: puts the modules into the mode that the function needs. Called only when needed.
+        enabled: False always calls the function itself.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Any]],
+        watch: Sequence[Any],
+        *,
+        gradients: bool = False,
+        ignored: Collection[str] = (),
+        prepare: Callable[[], Any] = lambda: None,
+        device: torch.device | str = "cpu",
+        enabled: bool = True,
+    ) -> None:
+        self._function, self._watch, self._prepare = function, watch, prepare
+        self._gradients, self._ignored = gradients, ignored
+        self._device = torch.device(device)
+        self._off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
+        self._off = self._off if enabled else "tracing is turned off"
+        self._snapshot: Snapshot | None = None
+        self._programs: dict[Hashable, Program] = {}
+        self._setbacks: dict[Hashable, _Setback] = {}
+        self._churn = _Setback()
+        self._replays = 0
+        self._reason: str | None = "it has not run yet"
+        self._lock = RLock()  # a program has one set of arrays
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the latest call was a replay."""
+        return self._reason is None
+
+    @property
+    def status(self) -> str:
+        """The path of the latest call: "traced", or "eager" and the reason."""
+        return "traced" if self._reason is None else f"eager: {self._reason}"
+
+    def __call__(self, *arrays: np.ndarray) -> list[Any]:
+        with self._lock:
+            self.check()
+            return self.unchecked(*arrays)
+
+    def check(self) -> None:
+        """Drop the traces if anything that they rely on has changed."""
+        snapshot = self._snapshot
+        if snapshot is not None and snapshot.holds():
+            return
+        self._prepare()
+        if snapshot is None or snapshot.holds():
+            return
+        if self._replays >= PAYBACK_CALLS:
+            self._churn = _Setback()
+        elif self._programs:
+            self._churn.add("its modules change too often for a trace to pay")
+        self._snapshot, self._replays = None, 0
+        self._programs.clear()
+
+    def unchecked(self, *arrays: np.ndarray) -> list[Any]:
+        """A call that skips `check`, for loops in which no other code can run."""
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        program = self._programs.get(key)
+        if program is None:
+            return self._first_call(key, arrays)
+        for position, buffer in program.inputs:
+            buffer[...] = arrays[position]
+        self._replays += 1
+        self._reason = None
+        return program.run()
+
+    def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
+        """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
+        layout = tuple((array.shape[1:], array.dtype) for array in arrays)
+        programs: dict[int, Program | None] = {}
+
+        def call(rows: np.ndarray) -> list[Any]:
+            count = len(rows)
+            if (program := programs.get(count)) is None:
+                key = tuple([((count, *shape), dtype) for shape, dtype in layout])
+                program = programs[count] = self._programs.get(key)
+            if program is None:
+                return self.unchecked(*(array[rows] for array in arrays))
+            for position, buffer in program.inputs:
+                arrays[position].take(rows, 0, buffer, "clip")
+            self._replays += 1
+            self._reason = None
+            return program.run()
+
+        return call
+
+    def _first_call(self, key: Hashable, arrays: Sequence[np.ndarray]) -> list[Any]:
+        with torch.inference_mode(False), torch.set_grad_enabled(self._gradients):
+            inputs = [self._tensor(array) for array in arrays]
+            self._reason = self._reason_not_to_trace(key)
+            outputs = self._function(*inputs) if self._reason else self._trace(key, inputs)
+        if outputs is None:
+            return self.unchecked(*arrays)
+        return [x.numpy(force=True).copy() if isinstance(x, Tensor) else x for x in outputs]
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(np.require(array, requirements="CW"), device=self._device)
+
+    def _reason_not_to_trace(self, key: Hashable) -> str | None:
+        if self._off:
+            return self._off
+        for setback in (self._churn, self._setbacks.get(key)):
+            if setback and setback.wait:
+                setback.wait -= 1
+                return setback.reason
+        known = self._programs.keys() | self._setbacks.keys()
+        return "it has had too many shapes" if len(known - {key}) >= MAX_SHAPES else None
+
+    def _trace(self, key: Hashable, inputs: list[Tensor]) -> Sequence[Any] | None:
+        """Make a program and leave no other mark, or else return one ordinary call's result.
+
+        So the first result of a traceable function is a replay's, the same to the bit as later
+        ones, and the side effects of any other function happen once.
+        """
+        outputs = None
+        try:
+            snapshot = self._snapshot or Snapshot(self._watch, self._gradients, self._ignored)
+            transcripts = []
+            for _ in range(2):
+                recorder = Recorder(inputs, snapshot.storages)
+                outputs = recorder.run(self._function, inputs)
+                if not snapshot.holds():
+                    raise Untraceable("it changes Python state")
+                if recorder.failure:
+                    raise recorder.failure
+                values = [recorder.value(x) if isinstance(x, Tensor) else x for x in outputs]
+                transcripts.append(recorder.transcript)
+                if transcripts[0] != transcripts[-1]:
+                    raise Untraceable("it runs differently from call to call")
+                recorder.undo()
+        except Untraceable as failure:
+            self._reason = str(failure)
+            self._setbacks.setdefault(key, _Setback()).add(self._reason)
+            return self._function(*inputs) if outputs is None else outputs
+        self._snapshot = snapshot
+        self._programs[key] = Program(recorder.builder, recorder.inputs, values)
+        self._setbacks.pop(key, None)
+        return None
