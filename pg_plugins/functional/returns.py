@@ -32,6 +32,11 @@ def reverse_scan(term: Tensor, decay: Tensor) -> Tensor:
     return torch.stack([even, odd], dim=1).flatten(0, 1)
 
 
+def forward_scan(term: Tensor, decay: Tensor) -> Tensor:
+    """Solve ``y[t] = term[t] + decay[t] * y[t - 1]`` with ``y[-1] = 0``."""
+    return reverse_scan(term.flip(0), decay.flip(0)).flip(0)
+
+
 def td_residual(
     reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, gamma: float | Tensor
 ) -> Tensor:
@@ -96,7 +101,7 @@ def trajectory_return(reward: Tensor, done: Tensor, gamma: float | Tensor) -> Te
     """``R(tau) = sum_t gamma^t r_t``, repeated at every step of its episode."""
     first = episode_starts(done)
     at_first = torch.where(first, reward_to_go(reward, done, gamma), 0.0)
-    return _forward_scan(at_first, (~first).to(reward.dtype))
+    return forward_scan(at_first, (~first).to(reward.dtype))
 
 
 def episode_starts(done: Tensor) -> Tensor:
@@ -111,9 +116,9 @@ def episode_step(done: Tensor, first_step: Tensor | None = None) -> Tensor:
     """
     continues = (~episode_starts(done)).long()
     if first_step is None:
-        return _forward_scan(continues, continues)
+        return forward_scan(continues, continues)
     require_same_shape(first_step=first_step, one_step_of_done=done[0])
-    return _forward_scan(torch.cat([first_step[None].long(), continues[1:]]), continues)
+    return forward_scan(torch.cat([first_step[None].long(), continues[1:]]), continues)
 
 
 def discount_weight(
@@ -144,10 +149,6 @@ def _windowed_scan(term: Tensor, decay: Tensor, tail: Tensor, k: int) -> Tensor:
     term, decay = term[:, :-1], decay[:, :-1]
     windows = reverse_scan(term, decay) + decay.flip(0).cumprod(0).flip(0) * rest
     return windows.transpose(0, 1).flatten(0, 1)[:steps]
-
-
-def _forward_scan(term: Tensor, decay: Tensor) -> Tensor:
-    return reverse_scan(term.flip(0), decay.flip(0)).flip(0)
 
 
 def _bootstrap(
