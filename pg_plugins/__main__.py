@@ -1,0 +1,5 @@
+import sys
+
+from pg_plugins.cli import main
+
+sys.exit(main())

@@ -1,0 +1,38 @@
+"""The options that commands share for changing settings."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from pg_plugins import ALGORITHMS
+from pg_plugins.runs.yaml_data import parse_yaml
+
+
+def path(text: str) -> Path:
+    """A path from the command line, where `--out=~/run` escapes the shell's expansion."""
+    return Path(text).expanduser()
+
+
+def add_settings_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--algo", metavar="NAME", help=f"algorithm: {', '.join(ALGORITHMS)}")
+    parser.add_argument("--env", metavar="ID", help="Gymnasium env, such as CartPole-v1")
+    parser.add_argument(
+        "--set",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="change a setting; KEY may be dotted, VALUE is YAML; repeat for more",
+    )
+
+
+def overrides(arguments: argparse.Namespace, *flags: str) -> list[tuple[str, Any]]:
+    """The (dotted key, value) pairs of `--set`, then those of the named flags that were given."""
+    given = [(flag, getattr(arguments, flag)) for flag in flags]
+    return [*map(_assignment, arguments.set), *(pair for pair in given if pair[1] is not None)]
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    if not value.strip():
+        raise ValueError(f"--set takes KEY=VALUE, not {text!r}")
+    return key.strip(), parse_yaml(value, f"--set {key}")

@@ -1,0 +1,33 @@
+"""The envs that a run's settings describe."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from pg_plugins.runs.settings import Settings
+from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs.codec import is_nested
+
+
+def make_env(settings: Settings, **kwargs: Any) -> gym.Env:
+    """One env. `kwargs` are added to the settings' `env_kwargs`."""
+    try:
+        return gym.make(settings.env, **settings.env_kwargs | kwargs)
+    except Exception as error:
+        raise ValueError(f"cannot make the env {settings.env!r}: {error}") from error
+
+
+def vectorized(envs: list[gym.Env]) -> VecEnv:
+    """The envs side by side in this process, with episode statistics."""
+    makers = [_maker(Monitor(env)) for env in envs]
+    if is_nested(envs[0].observation_space):
+        return as_vec_env(SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED))
+    return DummyVecEnv(makers)
+
+
+def _maker(env: gym.Env) -> Callable[[], gym.Env]:
+    return lambda: env

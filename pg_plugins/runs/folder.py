@@ -1,0 +1,85 @@
+"""A run's folder: the names of its files, and who may write them."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
+from pathlib import Path
+
+from pg_plugins.runs.settings import Settings, read_config
+
+DEFAULT_PARENT = Path("runs")
+
+# Names the ways in which a saved run's settings differ from those of the run at hand.
+Comparison = Callable[[Settings], list[str]]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model.zip"
+        self.settings = path / "settings.yaml"
+        self.log = path / "progress.csv"
+        self.curve = path / "curve.png"
+        self.result = path / "result.yaml"  # Written last: it marks the run as finished.
+
+    def saved_settings(self) -> Settings | None:
+        """The settings of the run that was started here, if any. Those always have a seed."""
+        data = read_config(self.settings) if self.settings.exists() else {}
+        return None if data.get("seed") is None else Settings.from_data(data)
+
+    @contextmanager
+    def claimed(self, differences: Comparison) -> Iterator["RunFolder"]:
+        """Hold the folder, if it has no run in it or an unfinished one with the same settings."""
+        with self._locked():
+            self._check_free(differences)
+            yield self
+
+    def _check_free(self, differences: Comparison) -> None:
+        advice = "Choose another folder with --out"
+        if (saved := self.saved_settings()) is None:
+            for file in (self.model, self.settings, self.log, self.curve, self.result):
+                if file.exists():
+                    raise ValueError(f"{file} would be overwritten. {advice}")
+        elif found := differences(saved):
+            raise ValueError(f"{self.path} holds a run whose {'; '.join(found)}. {advice}")
+        elif self.result.exists():
+            raise ValueError(f"{self.path} holds a finished run. {advice}")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system drops the lock of a killed process. Folders that stay empty are removed."""
+        from filelock import FileLock, Timeout  # Slow to import, and `--help` has no use for it.
+
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = self.path / ".lock"
+        try:
+            held = FileLock(lock).acquire(blocking=False)
+        except Timeout:
+            raise ValueError(f"{self.path} is in use by another process") from None
+        with held:  # filelock retries if the file it opened was removed, as it is below.
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
+                    for path in made:
+                        path.rmdir()
+
+
+@contextmanager
+def default_folder(settings: Settings, differences: Comparison) -> Iterator[RunFolder]:
+    """Claim the stopped run with these settings in runs/, or else a new numbered folder there."""
+    stem = re.sub(r"[^\w.-]", "_", f"{settings.algo}-{settings.env}")
+    suffixes = (path.name.removeprefix(f"{stem}-") for path in DEFAULT_PARENT.glob(f"{stem}-*"))
+    taken = sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+    with ExitStack() as stack:
+        for number in chain(reversed(taken), count(max(taken, default=0) + 1)):
+            folder = RunFolder(DEFAULT_PARENT / f"{stem}-{number}")
+            if number in taken and not folder.settings.exists():
+                continue
+            with suppress(ValueError):
+                stack.enter_context(folder.claimed(differences))
+                break
+        yield folder

@@ -1,0 +1,133 @@
+"""From settings to a model."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv
+
+import pg_plugins
+from pg_plugins.runs.named import CLASSES, named_class, schedule
+from pg_plugins.runs.settings import RUN_KEYS, Settings
+from pg_plugins.runs.yaml_data import unquoted
+
+
+def algorithm_class(settings: Settings) -> Any:
+    return getattr(pg_plugins, pg_plugins.ALGORITHMS[settings.algo])
+
+
+def completed(settings: Settings, observation_space: spaces.Space) -> Settings:
+    """The settings with the policy and the algorithm's defaults written out."""
+    defaults = _defaults(algorithm_class(settings))
+    plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str | None)}
+    return replace(
+        settings,
+        policy=settings.policy or _policy_for(observation_space),
+        arguments=plain | settings.arguments,
+    )
+
+
+def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
+    """A new model. Whatever is wrong with the settings is a ValueError."""
+    algorithm = algorithm_class(settings)
+    arguments = constructor_arguments(settings)
+    policy = settings.policy or _policy_for(env.observation_space)
+    try:
+        return algorithm(policy, env, seed=settings.seed, **arguments)
+    except Exception as error:
+        # The constructor is the judge of which names exist; we only suggest what was meant.
+        known = [*_defaults(algorithm), *RUN_KEYS]
+        hints = _suggestions((name for name in arguments if name in str(error)), known)
+        raise ValueError(f"cannot build {algorithm.__name__}: {error}{hints}") from error
+
+
+def load_model(
+    path: Path, settings: Settings, env: VecEnv, trust: bool = False
+) -> OnPolicyAlgorithm:
+    device = settings.arguments.get("device", "auto")
+    return algorithm_class(settings).load(path, env, device, trust=trust)
+
+
+def constructor_arguments(settings: Settings) -> dict[str, Any]:
+    """The algorithm's keyword arguments, with classes and schedules in place of their names."""
+    algorithm = algorithm_class(settings)
+    defaults = _defaults(algorithm)
+    arguments: dict[str, Any] = {}
+    for name, value in settings.arguments.items():
+        if name.startswith("_"):
+            raise ValueError(f"unknown setting {name!r}")
+        if name in algorithm._schedules and (value is not None or defaults.get(name) is not None):
+            arguments[name] = schedule(name, value)
+        elif name == "policy_kwargs" and value is not None:
+            arguments[name] = _policy_kwargs(value)
+        else:
+            arguments[name] = _argument(name, value, defaults.get(name))
+    return arguments
+
+
+def _defaults(cls: Any) -> dict[str, Any]:
+    """The constructor's optional arguments, with the keyword-only ones that its bases take."""
+    defaults: dict[str, Any] = {}
+    for base in cls.__mro__:
+        for name, parameter in inspect.signature(base.__init__).parameters.items():
+            offered = base is cls or parameter.kind is parameter.KEYWORD_ONLY
+            hidden = name in RUN_KEYS or name.startswith("_")
+            if offered and not hidden and parameter.default is not parameter.empty:
+                defaults.setdefault(name, parameter.default)
+    return defaults
+
+
+def _argument(name: str, value: Any, default: Any) -> Any:
+    """Hold `value` to the kind of its default: the text "false" would pass for true."""
+    if name in CLASSES and value is not None:
+        return named_class(name, value)
+    typed = unquoted(value)
+    if type(default) is bool:
+        if typed not in (True, False):
+            raise ValueError(f"{name} must be true or false, not {value!r}")
+        return bool(typed)
+    if type(default) in (int, float):
+        if type(typed) not in (int, float):
+            raise ValueError(f"{name} must be a number, such as {default}, not {value!r}")
+        return int(typed) if type(default) is int and typed % 1 == 0 else typed
+    return value
+
+
+def _policy_kwargs(given: dict[str, Any]) -> dict[str, Any]:
+    if given.get("net_arch") is not None:
+        _check_net_arch(given["net_arch"])
+    defaults = _defaults(ActorCriticPolicy)
+    return {name: _argument(name, value, defaults.get(name)) for name, value in given.items()}
+
+
+def _check_net_arch(net_arch: Any) -> None:
+    """SB3 ignores a misspelt `pi` or `vf`, and builds no hidden layers in its place."""
+    networks = net_arch if isinstance(net_arch, dict) else {"pi": net_arch}
+    for name, widths in networks.items():
+        valid = isinstance(widths, list) and all(type(n) is int and n > 0 for n in widths)
+        if name not in ("pi", "vf") or not valid:
+            raise ValueError(
+                f"net_arch must be like [64, 64] or {{pi: [64], vf: [64]}}, not {net_arch!r}"
+            )
+
+
+def _policy_for(observation_space: spaces.Space) -> str:
+    if isinstance(observation_space, spaces.Dict | spaces.Tuple):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(observation_space) else "MlpPolicy"
+
+
+def _suggestions(names: Iterable[str], known: list[str]) -> str:
+    return "".join(
+        f" (for {name!r}, did you mean {match!r}?)"
+        for name in names
+        if name not in known
+        for match in get_close_matches(name.lower(), known, n=1)
+    )

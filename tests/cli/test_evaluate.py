@@ -1,0 +1,84 @@
+import sys
+from pathlib import Path
+
+import pytest
+import stable_baselines3
+from moviepy import VideoFileClip
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from pg_plugins.cli import main
+from pg_plugins.runs import evaluation
+from pg_plugins.runs.yaml_data import read_yaml
+from tests.cli.helpers import TINY
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    options = ["--env", "CartPole-v1", "--steps", "32", "--seed", "0", "--out", str(out)]
+    assert main(["train", *TINY, *options]) == 0
+    return out
+
+
+@pytest.mark.parametrize("name", ["", "model.zip"])
+def test_the_default_score_is_the_one_that_training_reported(cli, run, name):
+    mean = read_yaml(run / "result.yaml")["mean_return"]
+    assert f"Mean return {mean:.2f} " in cli("evaluate", run / name).out
+
+
+def test_sampled_actions_follow_the_seed(cli, run):
+    first, again, other = (cli("evaluate", run, "--stochastic", "--seed", s).out for s in (1, 1, 2))
+    assert first == again != other
+    assert first != cli("evaluate", run, "--seed", 1).out
+
+
+def test_a_stock_model_scores_as_in_sb3(cli):
+    model = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", seed=0)
+    model.save("stock.zip")
+    mean, std = evaluate_policy(model, make_vec_env("CartPole-v1", seed=7), 3)
+    assert "pass --algo and --env" in cli("evaluate", "stock.zip", status=1).err
+    options = ["--algo", "PPO", "--env", "CartPole-v1", "--seed", 7, "--episodes", 3]
+    assert f"{mean:.2f} +/- {std:.2f}" in cli("evaluate", "stock.zip", *options).out
+
+
+def test_an_endless_episode_is_cut(cli, monkeypatch):
+    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 7)
+    endless = ["--env", "CliCountdown-v0", "--set", "env_kwargs.length=-1"]
+    printed = cli("train", *TINY, *endless, "--steps", 32).out
+    assert "Mean return 7.00" in printed
+    assert "cut at 7 steps: 10" in printed
+
+
+def test_the_video_shows_the_first_episode(cli, run, monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    printed = cli("evaluate", run, "--episodes", 1, "--video", "clips/a b.mp4").out
+    with VideoFileClip("clips/a b.mp4") as clip:
+        assert f"mean length: {round(clip.duration * clip.fps)}.0" in printed
+        assert clip.get_frame(0).std() > 0
+    assert "would be overwritten" in cli("evaluate", run, "--video", "clips/a b.mp4", status=1).err
+
+
+def test_a_video_without_the_extra_says_what_to_install(cli, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "moviepy.video.io.ffmpeg_writer", None)
+    assert "pg-plugins[video]" in cli("evaluate", run, "--video", "a.mp4", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--env", "Acrobot-v1"], "spaces do not match"),
+        (["--episodes", "0"], "episodes must be"),
+        (["--video", "a.txt"], "must end in .mp4"),
+        (["--set", "gamma=0.9"], "not 'gamma'"),
+    ],
+)
+def test_mistakes_are_named(cli, run, arguments, message):
+    assert message in cli("evaluate", run, *arguments, status=1).err
+
+
+def test_missing_and_damaged_models_are_named(cli):
+    options = ["--algo", "ppo", "--env", "CartPole-v1"]
+    assert "no model at a.zip" in cli("evaluate", "a.zip", *options, status=1).err
+    Path("a.zip").write_text("not a zip")
+    assert "Cannot load a.zip" in cli("evaluate", "a.zip", *options, status=1).err

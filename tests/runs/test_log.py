@@ -1,0 +1,34 @@
+import pytest
+
+from pg_plugins.runs.log import RunLog
+
+
+def write(log, step, **values):
+    values = {key.replace("__", "/"): value for key, value in values.items()}
+    log.write(values, dict.fromkeys(values, ("",)), step)
+
+
+def test_a_resumed_log_drops_undone_rows_and_carries_the_clock_on(tmp_path):
+    path = tmp_path / "progress.csv"
+    log = RunLog(path, 0)
+    write(log, 10, time__time_elapsed=1)
+    write(log, 20, time__time_elapsed=2, rollout__ep_rew_mean=0.0)
+    write(log, 30, time__time_elapsed=9, rollout__ep_rew_mean=9.0)
+    log.save()
+
+    log = RunLog(path, 20)
+    write(log, 30, time__time_elapsed=1, rollout__ep_rew_mean=0.5)
+    log.save()
+    assert log.returns() == {20: 0.0, 30: 0.5}
+    assert path.read_text().splitlines() == [
+        "time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean",
+        "10,1,",
+        "20,2,0.0",
+        "30,3,0.5",
+    ]
+
+
+def test_a_damaged_log_is_named(tmp_path):
+    (tmp_path / "progress.csv").write_text("a;b\n1;2\n")
+    with pytest.raises(ValueError, match=r"progress\.csv is damaged"):
+        RunLog(tmp_path / "progress.csv", 10)
