@@ -1,25 +1,33 @@
 """The algorithms under test, and helpers to look inside their files."""
 
 import base64
+import io
 import json
+import os
+import subprocess
+import sys
 import zipfile
+from collections import deque
+from pathlib import Path
 
 import numpy as np
 import sb3_contrib
 import stable_baselines3
+import torch
 
 from pg_plugins.sb3.checkpoints import Checkpointing
+from pg_plugins.sb3.envs import EnvAdapting
 
 
-class PPO(Checkpointing, stable_baselines3.PPO):
+class PPO(Checkpointing, EnvAdapting, stable_baselines3.PPO):
     pass
 
 
-class A2C(Checkpointing, stable_baselines3.A2C):
+class A2C(Checkpointing, EnvAdapting, stable_baselines3.A2C):
     pass
 
 
-class TRPO(Checkpointing, sb3_contrib.TRPO):
+class TRPO(Checkpointing, EnvAdapting, sb3_contrib.TRPO):
     pass
 
 
@@ -27,7 +35,7 @@ STOCK = {PPO: stable_baselines3.PPO, A2C: stable_baselines3.A2C, TRPO: sb3_contr
 
 
 def tiny(cls=PPO, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=None, **kwargs):
-    if cls.__name__ != "A2C":
+    if not issubclass(cls, A2C | stable_baselines3.A2C):
         kwargs["batch_size"] = 8
     policy_kwargs = {"net_arch": [4]} | (policy_kwargs or {})
     return cls(policy, env, n_steps=8, seed=0, policy_kwargs=policy_kwargs, **kwargs)
@@ -52,8 +60,45 @@ def rewrite(path, changes, compression=zipfile.ZIP_STORED):
                 archive.writestr(name, content)
 
 
-def set_entry(path, key, value, kind="<class 'object'>"):
+def set_entry(path, key, value):
     """Put a JSON value in the file's data, or a pickle if `value` is bytes."""
     if isinstance(value, bytes):
-        value = {":type:": kind, ":serialized:": base64.b64encode(value).decode()}
+        value = {":serialized:": base64.b64encode(value).decode()}
     rewrite(path, {"data": json.dumps(json.loads(members(path)["data"]) | {key: value})})
+
+
+def reloaded(model, cls=None, **kwargs):
+    buffer = io.BytesIO()
+    model.save(buffer)
+    return (cls or type(model)).load(buffer, **kwargs)
+
+
+def assert_same(actual, expected):
+    """Equal in value and in type, all the way down."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, dict):
+        assert_same(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple | deque):
+        for left, right in zip(actual, expected, strict=True):
+            assert_same(left, right)
+    elif isinstance(expected, np.ndarray):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    else:
+        assert actual == expected
+
+
+def python(code, *arguments, **options):
+    """A new interpreter that can import these tests."""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, **options)
+
+
+def output(code, *arguments, **options):
+    """What the program prints as JSON."""
+    with python(code, *arguments, **options) as process:
+        printed = process.stdout.read()
+    assert process.returncode == 0
+    return json.loads(printed)

@@ -6,11 +6,13 @@ call it with arguments from the file, so fewer classes may be referred to than r
 
 import sys
 import sysconfig
+from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 from gymnasium.spaces import Space
@@ -18,9 +20,11 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from tensordict.nn.utils import expln
 from torch import nn
 from torchrl.data.tensor_specs import Box, TensorSpec
 from torchrl.envs import EnvBase, Transform
+from torchrl.modules.tensordict_module.common import _forward_hook_safe_action
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
@@ -39,6 +43,7 @@ _PARTS = (
 )
 _RESTORED = (nn.Module, Space, TensorSpec, Box)
 _RECORDS = {
+    Name("argparse", "Namespace"),
     Name("stable_baselines3.common.utils", "FloatSchedule"),
     Name("stable_baselines3.common.utils", "ConstantSchedule"),
     Name("stable_baselines3.common.utils", "LinearSchedule"),
@@ -61,10 +66,14 @@ _SAFE_MODULES = (
     ),
     *(f"torchrl.objectives.{m}." for m in ("a2c", "ppo", "reinforce", "value")),
 )
+_LAYERS = ("torch.nn.modules.", "torchrl.modules.models.", "pg_plugins.")
 _ACTIVATIONS = ("elu", "gelu", "leaky_relu", "mish", "relu", "sigmoid", "silu", "softplus", "tanh")
 _FUNCTIONS = [
     *(getattr(nn.functional, name) for name in _ACTIVATIONS),
     *(torch.exp, torch.relu, torch.sigmoid, torch.tanh),
+    # TorchRL's actors hold these: a mapping to positive scales, and the hook of `safe=True`.
+    *(expln, _forward_hook_safe_action),
+    *(np.dtype(code).type for code in "?bBhHiIlLqQefd"),
 ]
 
 
@@ -77,7 +86,7 @@ def find(name: Name) -> Any:
         # Not getattr: a module's __getattr__ may import.
         found = getattr(found, "__dict__", {}).get(part)
     if found is None:
-        raise Untrusted(f"needs {name}, which this program has not defined or imported")
+        raise _not_found(name)
     return found
 
 
@@ -88,8 +97,13 @@ def find_by_value(name: Name, tracker_id: str) -> Any:
     if name.qualname in getattr(sys.modules.get(name.module), "__dict__", {}):
         return find(name)
     classes = {cls for base in (*_PARTS, *_RESTORED) for cls in _subclasses(base)}
-    matches = [cls for cls in classes if (cls.__module__, cls.__name__) == name]
-    if len(matches) != 1:
+    namesakes = [cls for cls in classes if cls.__name__ == name.qualname]
+    matches = [cls for cls in namesakes if cls.__module__ == name.module]
+    if not matches and name.module == "__main__":  # The script that saved is now imported.
+        matches = list(filter(_is_programs_own, namesakes))
+    if not matches:
+        raise _not_found(name)
+    if len(matches) > 1:
         raise Untrusted(f"needs {name}, and this program has {len(matches)} classes of that name")
     return matches[0]
 
@@ -99,7 +113,7 @@ def referable(found: Any) -> Any:
     if isinstance(found, torch.dtype) or any(found is function for function in _FUNCTIONS):
         return found
     if _is_vetted(found):
-        plain_layer = found.__module__.startswith(("torch.nn.modules.", "pg_plugins."))
+        plain_layer = found.__module__.startswith(_LAYERS)
         if issubclass(found, _PARTS) or (
             issubclass(found, nn.Module) and (plain_layer or _is_programs_own(found))
         ):
@@ -110,17 +124,21 @@ def referable(found: Any) -> Any:
 def restorable(found: Any) -> Any:
     """`found`, if an instance of it may be given attributes from the file."""
     if _is_vetted(found) and (
-        issubclass(found, _RESTORED) or (found.__module__, found.__qualname__) in _RECORDS
+        issubclass(found, _RESTORED)
+        or (found.__module__, found.__qualname__) in _RECORDS
+        or (is_dataclass(found) and _is_programs_own(found))
     ):
         return found
     raise Untrusted(f"holds an instance of {_describe(found)}")
 
 
-def own_function(found: Any) -> FunctionType:
-    """`found`, if it is a function of the program's and not of a library's."""
-    if isinstance(found, FunctionType) and _is_programs_own(found):
-        return found
-    raise Untrusted(f"refers to {_describe(found)}")
+def is_own_function(found: Any) -> bool:
+    """Whether `found` is a function of the program's, and not of a library's."""
+    return isinstance(found, FunctionType) and _is_programs_own(found)
+
+
+def _not_found(name: Name) -> Untrusted:
+    return Untrusted(f"needs {name}, which this program has not defined or imported")
 
 
 def _is_vetted(found: Any) -> bool:
@@ -137,6 +155,8 @@ def _in_safe_module(module: str) -> bool:
 def _is_programs_own(found: Any) -> bool:
     if found.__module__ == "__main__":
         return True
+    if found.__module__.partition(".")[0] == "pg_plugins":  # Even when run from a checkout.
+        return False
     file = getattr(sys.modules.get(found.__module__), "__file__", None)
     if file is None or {"site-packages", "dist-packages"} & set(Path(file).parts):
         return False

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-import torch
+from stable_baselines3.common.save_util import save_to_zip_file
 
 FORMAT_VERSION = 1
 VERSION_MEMBER = "_pg_plugins_format"
@@ -21,34 +21,39 @@ MAX_COMPRESSION = 100
 ALWAYS_UNPACKED_BYTES = 64 << 20
 
 
-def write(file: BinaryIO, from_sb3: BinaryIO, features: list[str]) -> None:
-    """Write SB3's archive again, with the format version and the features that SB3 lacks."""
-    members = {VERSION_MEMBER: str(FORMAT_VERSION).encode()}
-    if features:
-        members[f"{FEATURES_PREFIX}{', '.join(features)}.pth"] = _empty_state()
-    with zipfile.ZipFile(from_sb3) as archive:
-        members |= {name: archive.read(name) for name in archive.namelist()}
-    pack(file, members)
+def write(
+    data: dict[str, Any], states: dict[str, Any], variables: dict[str, Any], features: list[str]
+) -> memoryview:
+    """SB3's archive, with the format version and the features that SB3 lacks."""
+    # First, so that SB3's `set_parameters` fails before it has changed any weights.
+    refusal: dict[str, Any] = {FEATURES_PREFIX + ", ".join(features): {}} if features else {}
+    buffer = io.BytesIO()
+    save_to_zip_file(buffer, data, refusal | states, variables)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.writestr(VERSION_MEMBER, str(FORMAT_VERSION))
+    return buffer.getbuffer()
 
 
-def pack(file: BinaryIO, members: Mapping[str, bytes]) -> BinaryIO:
-    with zipfile.ZipFile(file, "w") as archive:
+def pack(members: Mapping[str, bytes]) -> io.BytesIO:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    return file
+    return buffer
 
 
 def read(file: BinaryIO) -> dict[str, bytes]:
     """SB3's members of a checkpoint, once its size and version have been checked."""
-    if not zipfile.is_zipfile(file):
-        raise ValueError("it wasn't a zip-file, or it is cut short")
-    members = unpack(file, MAX_MEMBERS)
+    members = _own_members(unpack(file, MAX_MEMBERS)) if zipfile.is_zipfile(file) else {}
     version = int(members.pop(VERSION_MEMBER, FORMAT_VERSION))
     if version > FORMAT_VERSION:
         raise ValueError(
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}: "
             "upgrade pg_plugins"
         )
+    # Each `.pth` member is a zip file too, so a file cut short may still open as one.
+    if not any(name.endswith(".pth") for name in members):
+        raise ValueError("it wasn't a zip-file of a model, or it is cut short")
     return {name: data for name, data in members.items() if not name.startswith(FEATURES_PREFIX)}
 
 
@@ -61,7 +66,7 @@ def unpack(file: BinaryIO, max_members: int) -> dict[str, bytes]:
             raise ValueError(f"it has {len(infos)} members, over the limit of {max_members}")
         if (size := sum(info.file_size for info in infos)) > limit:
             raise ValueError(f"it unpacks to {size} bytes, over the limit of {limit}")
-        return {info.filename: _read_member(archive, info) for info in infos}
+        return {info.filename: _read_member(archive, info) for info in infos if not info.is_dir()}
 
 
 def entries(members: Mapping[str, bytes]) -> dict[str, Any]:
@@ -73,18 +78,24 @@ def entries(members: Mapping[str, bytes]) -> dict[str, Any]:
         raise ValueError(
             f"its data is over the limit of {MAX_DATA_BYTES} bytes or {MAX_JSON_VALUES} values"
         )
-    return dict(json.loads(text).items())
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(f"its member 'data' is no JSON object: {error}") from error
+
+
+def _own_members(members: dict[str, bytes]) -> dict[str, bytes]:
+    """Unzipping and zipping again on a desktop adds a folder, and on macOS some hidden files."""
+    members = {name: data for name, data in members.items() if not name.startswith("__MACOSX/")}
+    folders = [name.removesuffix("data") for name in members if f"/{name}".endswith("/data")]
+    if len(folders) > 1:
+        raise ValueError(f"it holds several models, in {folders}")
+    return {name.removeprefix("".join(folders)): data for name, data in members.items()}
 
 
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    # A header may lie, and zipfile stops at the stated size only for these methods and a sized read.
+    # A header may lie: zipfile stops at the stated size only for these methods and a sized read.
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"its member {info.filename!r} is neither stored nor deflated")
     with archive.open(info) as member:
         return member.read(info.file_size)
-
-
-def _empty_state() -> bytes:
-    buffer = io.BytesIO()
-    torch.save({}, buffer)
-    return buffer.getvalue()

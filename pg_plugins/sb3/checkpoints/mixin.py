@@ -1,4 +1,4 @@
-"""`save`, `load` and `set_parameters`: SB3's own, fed only what has been checked."""
+"""An atomic `save`, and SB3's `load` and `set_parameters` fed only what has been checked."""
 
 import inspect
 import io
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import data_to_json, json_to_data
+from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
 
@@ -31,7 +31,7 @@ class Checkpointing(BaseAlgorithm):
 
     def _own_features(self) -> list[str]:
         """The features in use that stock SB3 lacks. If there are any, it cannot load the file."""
-        return []
+        return getattr(super(), "_own_features", list)()  # Later base classes may have some.
 
     def save(
         self,
@@ -40,27 +40,17 @@ class Checkpointing(BaseAlgorithm):
         include: Iterable[str] | None = None,
     ) -> None:
         """Save as SB3 does. If anything fails, the file that was at `path` stays whole."""
-        exclude, include = set(exclude or ()), set(include or ())
-        left_out = (exclude | set(self._excluded_save_params())) - include
-        state = {key: value for key, value in vars(self).items() if key not in left_out}
-        for key, value in state.items():
-            if key in self._schedules or isinstance(value, FloatSchedule):
-                with _saving(key):
-                    state[key] = schedules.as_data(value)
-        # SB3 saves `__dict__`; a twin carries the sampled schedules and leaves this model alone.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self) | state)
-        buffer = io.BytesIO()
-        try:
-            super(Checkpointing, twin).save(buffer, exclude, include)
-        except Exception:
-            for key, value in state.items():
-                with _saving(key):
-                    data_to_json({key: value})
-            raise
-        features = self._own_features()
+        state_dicts, variables = self._get_torch_save_params()
+        left_out = {*(exclude or ()), *self._excluded_save_params()}.difference(include or ())
+        left_out |= {name.partition(".")[0] for name in (*state_dicts, *variables)}
+        content = archive.write(
+            {key: self._entry(key) for key in vars(self) if key not in left_out},
+            self.get_parameters(),
+            {name: recursive_getattr(self, name) for name in variables},
+            self._own_features(),
+        )
         with files.writing(path) as file:
-            archive.write(file, buffer, features)
+            file.write(content)
 
     @classmethod
     def load(
@@ -89,18 +79,15 @@ class Checkpointing(BaseAlgorithm):
             blank._check_weights(members, trust)
         # SB3 reads a private copy with no pickles in its data, and takes every value from ours.
         members["data"] = json.dumps(dict.fromkeys(data)).encode()
-        checked = archive.pack(io.BytesIO(), members)
+        checked = archive.pack(members)
         n_bytes = sum(map(len, members.values()))
         del members
         limit = nullcontext() if trust else weights.parameter_limit(n_bytes)
-        with _loading(file, MemoryError), limit:
-            model = super().load(
+        # torch reports weights that do not fit, and a failed allocation, as RuntimeError.
+        with _loading(file, (MemoryError, RuntimeError)), limit, schedules.building():
+            return super().load(
                 checked, env, device, data, print_system_info, force_reset, **kwargs
             )
-        for value in data.values():
-            if isinstance(value, schedules.Unavailable):
-                value.loading = False
-        return model
 
     def set_parameters(
         self,
@@ -114,8 +101,18 @@ class Checkpointing(BaseAlgorithm):
             with files.reading(source) as file, _loading(file):
                 members = archive.read(file)
                 self._check_weights(members, trust=False, complete=exact_match)
-            source = archive.pack(io.BytesIO(), members)
+            source = archive.pack(members)
         super().set_parameters(source, exact_match, device)
+
+    def _entry(self, key: str) -> Any:
+        value = vars(self)[key]
+        schedule = key in self._schedules or isinstance(value, FloatSchedule)
+        try:
+            return attributes.encode(key, schedules.as_data(value) if schedule else value, schedule)
+        except Exception as error:
+            raise TypeError(
+                f"Cannot save the attribute {key!r}: {error}. Leave it out with exclude=[{key!r}]."
+            ) from error
 
     @classmethod
     def _decode(
@@ -129,9 +126,7 @@ class Checkpointing(BaseAlgorithm):
         given = custom | {key: value for key, value in kwargs.items() if key != "policy_kwargs"}
         replaced = {key: value for key, value in given.items() if key in entries}
         rest = {key: entry for key, entry in entries.items() if key not in replaced}
-        if trust:
-            return json_to_data(json.dumps(rest)) | replaced
-        return attributes.decode(cls, rest, cls._schedules) | replaced
+        return attributes.decode(cls, rest, cls._schedules, trust) | replaced
 
     @classmethod
     def _blank(cls, data: dict[str, Any], kwargs: dict[str, Any]) -> Self:
@@ -153,8 +148,10 @@ class Checkpointing(BaseAlgorithm):
             raise ValueError(f"its members {sorted(missing)} are missing")
         _refuse_unknown(found - {_VARIABLES}, expected)
         for name in () if trust else found:
-            with attributes.blaming(name):
+            try:
                 weights.check_member(members[name])
+            except Exception as error:
+                raise ValueError(f"its member {name!r} is not plain weights: {error}") from error
         if _VARIABLES in found:
             saved = torch.load(io.BytesIO(members[_VARIABLES]), "cpu", weights_only=True)
             _refuse_unknown(saved or (), variables)
@@ -166,18 +163,7 @@ def _refuse_unknown(names: Iterable[str], expected: Collection[str]) -> None:
 
 
 @contextmanager
-def _saving(attribute: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise TypeError(
-            f"Cannot save the attribute {attribute!r}: {error}. "
-            f"Leave it out with exclude=[{attribute!r}]."
-        ) from error
-
-
-@contextmanager
-def _loading(file: Any, errors: type[Exception] = Exception) -> Iterator[None]:
+def _loading(file: Any, errors: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
     """Damage shows up as almost any exception: give the caller one, with the file's name."""
     try:
         yield

@@ -4,14 +4,14 @@ Each takes the pickled state first, then the call's arguments.
 """
 
 import re
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy._core.numeric import _frombuffer
+from numpy._core.numeric import _frombuffer  # type: ignore[attr-defined]
 
 from pg_plugins.sb3.checkpoints.parsing import Untrusted
 from pg_plugins.sb3.checkpoints.weights import check_shape
@@ -23,9 +23,11 @@ _BIT_GENERATORS = {
         *(("philox", "Philox"), ("sfc64", "SFC64")),
     ]
 }
+_FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (dict, float, int, list, set)}
 # Names that only the stand-ins below may be handed.
 ARGUMENTS = {
     *_BIT_GENERATORS,
+    *_FACTORIES,
     "numpy.ndarray",
     "numpy.random.bit_generator.SeedSequence",
     "numpy.random._pickle.__bit_generator_ctor",
@@ -100,6 +102,8 @@ CALLS: dict[str, Callable[..., Any]] = {
     "builtins.complex": lambda _, real, imaginary: complex(real, imaginary),
     "builtins.iter": _iterator,
     "builtins.slice": lambda _, *bounds: slice(*bounds),
+    "collections.Counter": lambda _, counts: Counter(counts),
+    "collections.defaultdict": lambda _, factory="": defaultdict(_FACTORIES.get(factory)),
     "collections.OrderedDict": lambda _: OrderedDict(),
     "collections.deque": lambda _, items=(), maxlen=None: deque(items, maxlen),
     "numpy.dtype": _dtype,
