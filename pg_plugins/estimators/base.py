@@ -1,7 +1,6 @@
-"""What the estimators share: keys, calling the critic, and TorchRL's two entry points."""
+"""What the estimators share: keys, the critic's values, and TorchRL's two entry points."""
 
 from abc import abstractmethod
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +10,7 @@ from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins.estimators.critics import evaluate, evaluate_next, input_keys
 from pg_plugins.estimators.rollout import Rollout
 
 
@@ -36,6 +36,7 @@ class Estimator(ValueEstimatorBase):
         mask: NestedKey = ("collector", "mask")
 
     default_keys = _AcceptedKeys
+    bootstraps = True  # whether the next state's value is needed
     gamma: Tensor
 
     def __init__(
@@ -50,6 +51,7 @@ class Estimator(ValueEstimatorBase):
         super().__init__(value_network=value_network, differentiable=differentiable, device=device)
         self.time_dim = time_dim
         self._register_fraction("gamma", gamma)
+        self.set_keys()  # TorchRL would do so in the first call, which then could not be traced
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -80,19 +82,25 @@ class Estimator(ValueEstimatorBase):
         next_value: Tensor | None = None,
         *,
         time_dim: int | None = None,
+        ratio_key: NestedKey | None = None,
     ) -> Tensor:
-        """Return the value target, and leave ``tensordict`` as it is."""
+        """Return the value target, and leave ``tensordict`` as it is.
+
+        For another policy's data, ``ratio_key`` names the importance ratios to correct it by.
+        """
         data = tensordict.copy()
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             self._write_values(data, target_params, target_params)
             if next_value is not None:
                 data.set(("next", self.tensor_keys.value), next_value)
             rollout = self._rollout(data, time_dim)
+            if ratio_key is not None:
+                rollout.reweight(ratio_key)
             return rollout.restore(self._target(rollout))
 
     @abstractmethod
     def _target(self, rollout: Rollout) -> Tensor:
-        """What the critic should be fitted to."""
+        """What the critic should be fitted to, discounted by ``rollout.discount(self.gamma)``."""
 
     def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         target = self._target(rollout)
@@ -112,9 +120,11 @@ class Estimator(ValueEstimatorBase):
             return
         key = self.tensor_keys.value
         data.set(key, evaluate(self.value_network, data, key, params))
-        with torch.no_grad():
+        if self.bootstraps:
             params = params if target_params is None else target_params
-            data.set(("next", key), evaluate(self.value_network, next_states(data), key, params))
+            mask = data.get(self.tensor_keys.mask, None)
+            with torch.no_grad():
+                data.set(("next", key), evaluate_next(self.value_network, data, key, params, mask))
 
     def _rollout(self, data: TensorDictBase, time_dim: int | None) -> Rollout:
         time_dim = self._get_time_dim(time_dim, data)
@@ -131,29 +141,3 @@ class Estimator(ValueEstimatorBase):
         # float64, so that it is exact for data of any precision.
         buffer = torch.tensor(float(value), dtype=torch.float64, device=self._device)
         self.register_buffer(name, buffer)
-
-
-def input_keys(network: TensorDictModuleBase | None, key: NestedKey) -> list[NestedKey]:
-    """What must be in the data to know ``key``: the network's inputs, or else ``key`` itself."""
-    return [key] if network is None else list(network.in_keys)
-
-
-def evaluate(
-    network: TensorDictModuleBase,
-    data: TensorDictBase,
-    key: NestedKey,
-    params: TensorDictBase | None = None,
-) -> Tensor:
-    """The network's output ``key``, by a plain call that leaves ``data`` as it is."""
-    with (
-        nullcontext() if params is None else params.to_module(network, preserve_module_state=False)
-    ):
-        return network(data.select(*network.in_keys, strict=False))[key]
-
-
-def next_states(data: TensorDictBase) -> TensorDictBase:
-    """``data["next"]``, with the episode starts that a recurrent critic needs."""
-    states = data["next"].copy()
-    if (is_init := data.get("is_init", None)) is not None:
-        states["is_init"] = is_init
-    return states

@@ -45,7 +45,7 @@ class GAE(Estimator):
             rollout.next_value,
             rollout.done,
             rollout.terminated,
-            self.gamma,
+            rollout.discount(self.gamma),
             self.lmbda,
         )
         return advantage, advantage + value

@@ -38,6 +38,7 @@ class KStepTD(Estimator):
         self.k = k
 
     def _target(self, rollout: Rollout) -> Tensor:
+        gamma = rollout.discount(self.gamma)
         return k_step_target(
-            rollout.reward, rollout.next_value, rollout.done, rollout.terminated, self.gamma, self.k
+            rollout.reward, rollout.next_value, rollout.done, rollout.terminated, gamma, self.k
         )

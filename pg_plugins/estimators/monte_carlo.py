@@ -10,7 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey, expand_as_right
 from torch import Tensor
 
-from pg_plugins.estimators.base import Estimator, evaluate, input_keys
+from pg_plugins.estimators.base import Estimator
+from pg_plugins.estimators.critics import input_keys
 from pg_plugins.estimators.rollout import Rollout
 from pg_plugins.functional.baselines import fingerprint, optimal_baseline, time_baseline
 from pg_plugins.functional.returns import episode_starts, reward_to_go, trajectory_return
@@ -47,6 +48,7 @@ class MonteCarlo(Estimator):
         score_norm: NestedKey = "score_norm"
 
     default_keys = _AcceptedKeys
+    bootstraps = False
     baseline: Baseline
 
     def __init__(
@@ -78,7 +80,7 @@ class MonteCarlo(Estimator):
         self.__dict__["baseline"] = baseline  # like the critic, a module here is not a submodule
 
     def _target(self, rollout: Rollout) -> Tensor:
-        return reward_to_go(rollout.reward, rollout.done, self.gamma)
+        return reward_to_go(rollout.reward, rollout.done, rollout.discount(self.gamma))
 
     def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         returns = target = self._target(rollout)
@@ -120,7 +122,7 @@ class MonteCarlo(Estimator):
 
     def _states(self, rollout: Rollout) -> Tensor:
         seen = self._observations(rollout)
-        parts = [seen] if isinstance(seen, Tensor) else seen.values(True, leaves_only=True)
+        parts: Any = [seen] if isinstance(seen, Tensor) else seen.values(True, leaves_only=True)
         codes = fingerprint(part.reshape(len(part), -1) for part in parts)
         return rollout.time_first(codes.reshape(rollout.data.batch_size))
 
@@ -136,16 +138,6 @@ class MonteCarlo(Estimator):
         if callable(self.baseline):
             needed += [keys.observation]
         return needed
-
-    def _write_values(
-        self,
-        data: TensorDictBase,
-        params: TensorDictBase | None,
-        target_params: TensorDictBase | None,
-    ) -> None:
-        if self.value_network is not None:
-            key = self.tensor_keys.value
-            data.set(key, evaluate(self.value_network, data, key, params))
 
 
 def _over_rows(baseline: Callable[..., Tensor], rollout: Rollout, *entries: Tensor) -> Tensor:

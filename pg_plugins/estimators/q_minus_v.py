@@ -8,7 +8,8 @@ from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
-from pg_plugins.estimators.base import Estimator, evaluate, input_keys
+from pg_plugins.estimators.base import Estimator
+from pg_plugins.estimators.critics import evaluate, input_keys
 from pg_plugins.estimators.k_step import KStepTD
 from pg_plugins.estimators.rollout import Rollout
 

@@ -19,6 +19,7 @@ class Rollout:
         mask = data.get(keys.mask, None)
         self.mask = None if mask is None else self.time_first(expand_as_right(mask, self._reward))
         self.reward = self.read(("next", keys.reward))
+        self._ratio: Tensor | None = None
         self.done = self.terminated = self.read(("next", keys.done))
         if data.get(("next", keys.terminated), None) is not None:
             self.terminated = self.read(("next", keys.terminated))
@@ -34,6 +35,17 @@ class Rollout:
     @property
     def next_value(self) -> Tensor:
         return self.read(("next", self.keys.value))
+
+    def reweight(self, ratio_key: NestedKey) -> None:
+        """Turn each ``y = r + gamma y'`` into ``y = rho (r + gamma y') + (1 - rho) V(s)``.
+
+        That is per-decision importance sampling. The last term has mean 0, and cuts the variance.
+        """
+        self._ratio = self.read(ratio_key).to(self.reward.dtype)
+        self.reward = self._ratio * self.reward + (1 - self._ratio) * self.value
+
+    def discount(self, gamma: Tensor) -> Tensor:
+        return gamma if self._ratio is None else gamma * self._ratio
 
     def read(self, key: NestedKey) -> Tensor:
         """The entry at ``key``, which must have the reward's shape."""

@@ -2,7 +2,7 @@
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictSequential
 from tensordict.utils import NestedKey
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from pg_plugins.functional.baselines import squared_score_norms
 
 
 def score_norms(
-    actor: TensorDictModuleBase,
+    actor: ProbabilisticTensorDictSequential,
     tensordict: TensorDictBase,
     *,
     action_key: NestedKey = "action",

@@ -75,21 +75,38 @@ def squared_score_norms(
     parameters the gradient is taken over.
     """
     caller = _Caller(module, log_prob)
-    params = {name: p.detach() for name, p in caller.named_parameters() if p.requires_grad}
+    params = {name: p for name, p in caller.named_parameters() if p.requires_grad}
     if not params:
         raise ValueError("The policy has no trainable parameter, so it has no score.")
 
     def one_log_prob(params: dict[str, Tensor], *row: Tensor) -> Tensor:
-        return torch.func.functional_call(caller, params, tuple(x[None] for x in row)).sum()
+        return caller.call_with(params, *(x[None] for x in row)).sum()
 
-    def one_norm(*row: Tensor) -> Tensor:
-        score = torch.func.grad(one_log_prob)(params, *row)
-        return torch.stack([part.square().sum() for part in score.values()]).sum()
+    def together(*rows: Tensor) -> Tensor:
+        # Each row has its own view of the parameters, so one backward pass keeps the rows apart.
+        own = {name: p.expand(len(rows[0]), *p.shape) for name, p in params.items()}
+        return _squared_norms(torch.vmap(one_log_prob, randomness="different")(own, *rows), own)
+
+    def alone(*row: Tensor) -> Tensor:
+        return _squared_norms(one_log_prob(params, *row), params)
 
     size = sum(p.numel() for p in params.values())
     at_once = min(max(GRADIENT_BUDGET // size, 1), MAX_SAMPLES_AT_ONCE)
+    with torch.enable_grad():
+        try:
+            norms = torch.cat(list(map(together, *(x.split(at_once) for x in inputs))))
+        except RuntimeError:  # vmap refuses a GRU, or a branch on data
+            norms = torch.stack(list(map(alone, *inputs)))
     with torch.no_grad():
-        return torch.vmap(one_norm, randomness="different", chunk_size=at_once)(*inputs)
+        # A module that keeps its last output must not be left holding one of vmap's tensors.
+        log_prob(*(x[:1] for x in inputs))
+    return norms
+
+
+def _squared_norms(log_probs: Tensor, params: dict[str, Tensor]) -> Tensor:
+    scores = torch.autograd.grad(log_probs.sum(), list(params.values()), allow_unused=True)
+    parts = [x.reshape(*log_probs.shape, -1).square().sum(-1) for x in scores if x is not None]
+    return torch.stack(parts).sum(0)
 
 
 class _Caller(nn.Module):
@@ -101,6 +118,17 @@ class _Caller(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.function(*inputs)
+
+    def call_with(self, params: dict[str, Tensor], *inputs: Tensor) -> Tensor:
+        # Torch's own tying swaps a shared submodule twice, and then restores the wrong tensors.
+        names = {p: name for name, p in self.named_parameters() if name in params}
+        slots = {
+            slot: params[names[p]]
+            for prefix, module in self.named_modules()
+            for slot, p in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if p in names
+        }
+        return torch.func.functional_call(self, slots, inputs, tie_weights=False)
 
 
 def _sum_of_others(x: Tensor, group: Tensor) -> Tensor:
