@@ -72,7 +72,8 @@ class EnvAdapting(BaseAlgorithm):
             sb3_takes_observations(env.observation_space) and sb3_takes_actions(env.action_space)
         ):
             env = PlainVecEnv(as_vec_env(env))
-        env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if not isinstance(env, PlainVecEnv):
+            env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         protect_final_observations(env)
         return env
 

@@ -31,14 +31,18 @@ class BatchedVecEnv(VecEnv):
     Attributes and methods are those of ``env``, and so are shared by the batch.
     """
 
+    # The envs for which the latest step was a reset and no transition; None if that never happens.
+    reset_steps: np.ndarray | None = None
+    render_mode: str | None = None
+
     def __init__(
         self, env: Any, num_envs: int, observation_space: gym.Space, action_space: gym.Space
     ) -> None:
         self.env = env
-        self.render_mode = getattr(env, "render_mode", None)
         super().__init__(num_envs, observation_space, action_space)
         self._returns = np.zeros(num_envs)
-        self._lengths = np.zeros(num_envs, dtype=np.int64)
+        self._steps = 0
+        self._starts = np.zeros(num_envs, dtype=np.int64)  # `_steps` when each episode began
         self._start_time = time.time()
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -76,28 +80,22 @@ class BatchedVecEnv(VecEnv):
             raise ValueError(f"{self.env} can only be addressed as a whole, not at {indices=}")
 
     def _start_episodes(self) -> None:
-        self._returns[:] = self._lengths[:] = 0
+        self._returns[:], self._starts[:] = 0, self._steps
         self._reset_seeds()
         self._reset_options()
 
     def _new_infos(self, terminated: np.ndarray, truncated: np.ndarray) -> list[dict[str, Any]]:
-        return [{"TimeLimit.truncated": cut} for cut in (truncated & ~terminated).tolist()]
+        return [{"TimeLimit.truncated": cut} for cut in (truncated > terminated).tolist()]
 
-    def _record(
-        self,
-        rewards: np.ndarray,
-        dones: np.ndarray,
-        infos: list[dict[str, Any]],
-        stepped: np.ndarray | bool = True,
-    ) -> None:
+    def _record(self, rewards: np.ndarray, ended: list[int], infos: list[dict[str, Any]]) -> None:
         """Count a step, and describe the episodes that it ends unless the env has done so."""
         self._returns += rewards
-        self._lengths += stepped
-        for index in np.flatnonzero(dones):
+        self._steps += 1
+        for index in ended:
             episode = {
                 "r": float(self._returns[index]),
-                "l": int(self._lengths[index]),
+                "l": self._steps - int(self._starts[index]),
                 "t": round(time.time() - self._start_time, 6),
             }
             infos[index].setdefault("episode", episode)
-            self._returns[index] = self._lengths[index] = 0
+            self._returns[index], self._starts[index] = 0, self._steps

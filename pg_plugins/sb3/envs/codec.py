@@ -20,50 +20,62 @@ class SpaceCodec:
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.env_observation_space = observation_space
-        self.env_action_space = action_space
         self.action_space = _plain_action_space(action_space)
+        same = self.action_space is action_space or isinstance(action_space, spaces.Box)
+        self._env_actions: Any = None if same else action_space
         leaves = list(_leaves(observation_space))
-        self._parts = {
-            "/".join(map(str, path)): (path, leaf, _plain_observation_space(leaf))
-            for path, leaf in leaves
-        }
-        if len(self._parts) < len(leaves):
+        parts = {"/".join(map(str, path)): _Part(observation_space, path) for path, _ in leaves}
+        if len(parts) < len(leaves):
             raise ValueError(f"Two keys of {observation_space} are the same once joined with '/'")
-        plain = {key: space for key, (_, _, space) in self._parts.items()}
-        self._composite = bool(_children(observation_space))
-        self.observation_space = spaces.Dict(list(plain.items())) if self._composite else plain[""]
+        self._parts = parts
+        self._whole = None if _children(observation_space) else parts[""]
+        plain = [(key, part.plain) for key, part in parts.items()]
+        self.observation_space = self._whole.plain if self._whole else spaces.Dict(plain)
 
     def encode(self, observation: Any) -> Any:
         """Return the env's observation as the policy takes it."""
         try:
-            parts = {key: self._encode_part(observation, *at) for key, at in self._parts.items()}
+            if self._whole:
+                return self._whole.encode(observation)
+            return {key: part.encode(observation) for key, part in self._parts.items()}
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(
                 f"Expected an observation of {self.env_observation_space}, or a batch with the "
                 f"same structure and a leading axis in every array ({error!r})"
             ) from error
-        return parts if self._composite else parts[""]
 
     def decode(self, action: np.ndarray) -> np.ndarray:
         """Return the policy's action as the env takes it."""
-        own: Any = self.env_action_space
-        if own is self.action_space or isinstance(own, spaces.Box):
+        if (own := self._env_actions) is None:
             return action
         action = _reshape(action, self.action_space.shape, own.shape)
         return np.asarray(action + getattr(own, "start", 0), dtype=own.dtype)
 
-    def _encode_part(self, value: Any, path: tuple[Any, ...], own: Any, plain: Any) -> Any:
-        space: Any = self.env_observation_space
+
+class _Part:
+    """The array at ``path`` in an observation. All that the spaces decide is decided once."""
+
+    def __init__(self, space: Any, path: tuple[Any, ...]) -> None:
+        self._route = []
         for key in path:
-            if isinstance(space, spaces.Tuple) and len(value) != len(space):
-                raise ValueError(f"got {len(value)} parts in place of {len(space)}")
-            value, space = value[key], space[key]
-        if own is plain:
+            self._route.append((key, len(space) if isinstance(space, spaces.Tuple) else None))
+            space = space[key]
+        self._own = space
+        self.plain: Any = _plain_observation_space(space)
+        self._is_image = _has_channels_last(space)
+        self._start = space.start.reshape(self.plain.shape) if hasattr(space, "start") else None
+
+    def encode(self, value: Any) -> Any:
+        for key, length in self._route:
+            if length is not None and len(value) != length:
+                raise ValueError(f"got {len(value)} parts in place of {length}")
+            value = value[key]
+        if self.plain is self._own:
             return value
-        if _has_channels_last(own):
+        if self._is_image:
             return np.moveaxis(value, -1, -3)
-        value = _reshape(np.asarray(value), own.shape, plain.shape)
-        return value if isinstance(own, spaces.Box) else value - own.start.reshape(plain.shape)
+        value = _reshape(np.asarray(value), self._own.shape, self.plain.shape)
+        return value if self._start is None else value - self._start
 
 
 def sb3_takes_observations(space: spaces.Space) -> bool:

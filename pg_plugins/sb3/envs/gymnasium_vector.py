@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
 from pg_plugins.sb3.envs.final_observation import CopyFinalObservation
+from pg_plugins.sb3.envs.reset_steps import hide_from_wrappers
 
 
 class GymnasiumVecEnv(BatchedVecEnv):
@@ -16,10 +17,11 @@ class GymnasiumVecEnv(BatchedVecEnv):
 
     A finished env is reset within the same step wherever that is safe. Otherwise it spends the
     next step on its reset: ``reset_steps`` then marks the envs for which the latest step was no
-    transition. It is None for an env that never has such steps.
+    transition, and SB3's wrappers are kept from counting it.
     """
 
     def __init__(self, env: VectorEnv) -> None:
+        self.render_mode = env.render_mode
         super().__init__(env, env.num_envs, env.single_observation_space, env.single_action_space)
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._dones = np.zeros(self.num_envs, dtype=bool)
@@ -49,26 +51,32 @@ class GymnasiumVecEnv(BatchedVecEnv):
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
         dones, rewards = terminated | truncated, np.asarray(rewards)
         infos = _spread(info, self._new_infos(terminated, truncated))
-        stepped: np.ndarray | bool = True
+        ended = dones.nonzero()[0].tolist()
         if self.reset_steps is not None:
             self.reset_steps, self._dones = self._dones, dones.copy()
-            stepped = ~self.reset_steps
-            rewards = np.where(stepped, rewards, 0)
-        if dones.any():
-            self._end_episodes(observations, dones, infos)
+            if ended or np.count_nonzero(self.reset_steps):
+                rewards = np.where(self.reset_steps, 0, rewards)
+                self._starts += self.reset_steps
+                hide_from_wrappers(self, self._dones, self.reset_steps)
+        if ended:
+            self._end_episodes(observations, ended, infos)
+            if self._mode is not AutoresetMode.SAME_STEP and self.reset_steps is None:
+                self._reset_some(observations, dones)
         if not self._monitored:
-            self._record(rewards, dones, infos, stepped)
+            self._record(rewards, ended, infos)
         return observations, rewards.astype(np.float32), dones, infos
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return self.env.render()
 
     def _end_episodes(
-        self, observations: Any, dones: np.ndarray, infos: list[dict[str, Any]]
+        self, observations: Any, ended: list[int], infos: list[dict[str, Any]]
     ) -> None:
-        for index in np.flatnonzero(dones).tolist():
+        for index in ended:
             info = infos[index]
             if self._mode is AutoresetMode.SAME_STEP:
+                if "final_obs" not in info:
+                    raise ValueError(f"{self.env} resets in the same step, but has no 'final_obs'")
                 info["terminal_observation"] = info.pop("final_obs")
                 info.update(info.pop("final_info", {}))
             else:
@@ -76,13 +84,11 @@ class GymnasiumVecEnv(BatchedVecEnv):
             if self._mode is AutoresetMode.DISABLED and not self._monitored:
                 # The vector RecordEpisodeStatistics restarts every count at a partial reset.
                 info.pop("episode", None)
-        if self._mode is not AutoresetMode.SAME_STEP and self.reset_steps is None:
-            self._reset_some(observations, dones)
 
     def _reset_some(self, observations: Any, mask: np.ndarray) -> None:
         first, info = self.env.reset(options={"reset_mask": mask.copy()})
         map_arrays(
-            lambda old, new: np.copyto(old.T, np.array(new).T, where=mask), observations, first
+            lambda old, new: np.copyto(old.T, np.asarray(new).T, where=mask), observations, first
         )
         for index in np.flatnonzero(mask):
             self.reset_infos[index] = {}
@@ -155,7 +161,7 @@ def _spread(info: Any, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
             continue
         if isinstance(values, dict):
             values = _spread(values, [{} for _ in infos])
-        elif not isinstance(values, list) and np.shape(values)[:1] != (len(infos),):
+        elif not isinstance(values, list) and getattr(values, "shape", ())[:1] != (len(infos),):
             values = [values] * len(infos)
         mask = info.get(f"_{key}")
         for index in range(len(infos)) if mask is None else np.flatnonzero(mask).tolist():

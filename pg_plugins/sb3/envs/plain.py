@@ -22,7 +22,7 @@ class PlainVecEnv(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        for index in np.flatnonzero(dones):
+        for index in dones.nonzero()[0].tolist():
             if (final := infos[index].get("terminal_observation")) is not None:
                 infos[index]["terminal_observation"] = self.codec.encode(final)
         return self.codec.encode(observations), rewards, dones, infos

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 from tensordict import TensorDictBase
 from torchrl import data
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
+from torchrl.envs.libs.gym import terminal_obs_reader
 
 from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row
 
@@ -28,7 +29,7 @@ class TorchRLVecEnv(BatchedVecEnv):
                 f"{env.action_keys} and the rewards {env.full_reward_spec}"
             )
         self._action_spec = env.full_action_spec_unbatched[env.action_key]
-        self._entries = _to_space(env.observation_spec_unbatched)
+        self._entries = _to_space(env.observation_spec_unbatched, _BOOKKEEPING | _info_keys(env))
         self._lone = list(self._entries) == ["observation"]
         observation_space = self._entries["observation"] if self._lone else self._entries
         super().__init__(env, num_envs, observation_space, _to_action_space(self._action_spec))
@@ -53,10 +54,12 @@ class TorchRLVecEnv(BatchedVecEnv):
         rewards = self._read(after[self.env.reward_key])
         dones, terminated = self._read(after["done"]), self._read(after["terminated"])
         infos = self._new_infos(terminated, dones)
-        self._record(rewards, dones, infos)
-        self._state = self.env.maybe_reset(self.env.step_mdp(outcome))
-        if dones.any():
-            for index in np.flatnonzero(dones).tolist():
+        ended = dones.nonzero()[0].tolist()
+        self._record(rewards, ended, infos)
+        self._state = self.env.step_mdp(outcome)
+        if ended:
+            self._state = self.env.maybe_reset(self._state)
+            for index in ended:
                 infos[index]["terminal_observation"] = copy_row(observations, index)
             observations = self._observe(self._state)
         return observations, rewards.astype(np.float32), dones, infos
@@ -83,13 +86,20 @@ class TorchRLVecEnv(BatchedVecEnv):
         return tensor.numpy(force=True).reshape(self.num_envs, *shape).copy()
 
 
-def _to_space(spec: data.TensorSpec) -> Any:
+def _info_keys(env: EnvBase) -> set[str]:
+    """The infos of a Gymnasium vector env, which TorchRL lists among the observations unasked."""
+    base = env.base_env if isinstance(env, TransformedEnv) else env
+    readers = base.info_dict_reader if isinstance(base, GymLikeEnv) else []
+    return {key for r in readers if isinstance(r, terminal_obs_reader) for key in r.keys or ()}
+
+
+def _to_space(spec: data.TensorSpec, hidden: set[str] = _BOOKKEEPING) -> Any:
     if isinstance(spec, data.Composite):
         return spaces.Dict(
             {
                 key: _to_space(child)
                 for key, child in spec.items()
-                if key not in _BOOKKEEPING and not isinstance(child, data.NonTensor | None)
+                if key not in hidden and not isinstance(child, data.NonTensor | None)
             }
         )
     shape = tuple(spec.shape)

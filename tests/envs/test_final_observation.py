@@ -1,0 +1,54 @@
+"""Envs that write every observation into one array."""
+
+import copy
+
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
+
+from pg_plugins.sb3.envs import CopyFinalObservation, as_vec_env
+from tests.envs.toys import (
+    ALGORITHMS,
+    TRUE_TRANSITIONS,
+    Counter,
+    counters,
+    sync,
+    tiny,
+    transitions,
+)
+
+ENVS = {
+    "single": lambda reuse: Counter(reuse=reuse),
+    "dummy": lambda reuse: DummyVecEnv(counters(reuse)),
+    "stacked": lambda reuse: VecFrameStack(DummyVecEnv(counters(reuse)), 2),
+    "same step": lambda reuse: sync(AutoresetMode.SAME_STEP, reuse),
+}
+
+
+@pytest.mark.parametrize("kind", ENVS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_reusing_the_array_changes_nothing_that_is_learnt(algorithm, kind):
+    reusing, copying = (tiny(algorithm, ENVS[kind](reuse)).learn(24) for reuse in (True, False))
+    np.testing.assert_array_equal(reusing.rollout_buffer.returns, copying.rollout_buffer.returns)
+    np.testing.assert_array_equal(
+        reusing.policy.parameters_to_vector(), copying.policy.parameters_to_vector()
+    )
+
+
+def test_a_dummy_vec_env_keeps_its_envs_and_can_be_copied():
+    venv = DummyVecEnv(counters(reuse=True))
+    envs = list(venv.envs)
+    tiny(ALGORITHMS[0], venv)
+    assert venv.envs == envs
+    assert venv.envs[1:] == envs[1:]
+    assert transitions(VecMonitor(copy.deepcopy(venv))) == TRUE_TRANSITIONS
+
+
+def test_the_wrapper_protects_envs_in_other_processes():
+    makers = [lambda make=make: CopyFinalObservation(make()) for make in counters(reuse=True)]
+    env = AsyncVectorEnv(makers, context="fork", autoreset_mode=AutoresetMode.SAME_STEP)
+    try:
+        assert transitions(as_vec_env(env)) == TRUE_TRANSITIONS
+    finally:
+        env.close()

@@ -1,0 +1,114 @@
+"""SB3's wrappers over an env that spends a step on each reset."""
+
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import vector as wrappers
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
+
+from pg_plugins.sb3.envs import as_vec_env
+from tests.envs.toys import (
+    ALGORITHMS,
+    LENGTHS,
+    Counter,
+    NativeCounters,
+    counters,
+    tiny,
+    transitions,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:The environment is already wrapped")
+ACTIONS = np.zeros(3, dtype=int)
+
+
+class CallsSuper(VecMonitor):
+    def step_wait(self):
+        return super().step_wait()
+
+
+def fixed_normaliser(venv):
+    venv = VecNormalize(venv, training=False)
+    venv.obs_rms.mean += 0.5
+    return venv
+
+
+def in_a_dict(env):
+    single = spaces.Dict(x=Counter.observation_space)
+    return wrappers.TransformObservation(env, lambda x: {"x": x}, single_observation_space=single)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda venv: VecFrameStack(venv, 3),
+        lambda venv: VecFrameStack(venv, 3, "first"),
+        lambda venv: VecFrameStack(fixed_normaliser(venv), 3),
+        lambda venv: fixed_normaliser(VecFrameStack(venv, 3)),
+        lambda venv: VecFrameStack(VecFrameStack(venv, 2), 2),
+        lambda venv: venv,
+    ],
+)
+@pytest.mark.parametrize("monitor", [VecMonitor, CallsSuper])
+def test_stacks_and_episodes_equal_those_over_sb3s_own_vec_env(wrap, monitor):
+    ours, theirs = as_vec_env(NativeCounters()), DummyVecEnv(counters())
+    assert transitions(monitor(wrap(ours))) == transitions(monitor(wrap(theirs)))
+
+
+def test_a_stack_of_dicts_starts_each_episode_empty():
+    venv = VecFrameStack(as_vec_env(in_a_dict(NativeCounters())), 2)
+    venv.reset()
+    for _ in range(3):
+        observations = venv.step(ACTIONS)[0]
+    assert observations["x"][0].tolist() == [0, 0, 2, 0]
+
+
+def true_samples(steps, gamma):
+    """The observations that start a transition and the discounted returns, after `steps` steps."""
+    observations, returns = [], []
+    for length in LENGTHS:
+        for time in range(steps + 1):
+            episode, step = divmod(time, length + 1)
+            if step < length:
+                observations.append((episode + 1, step))
+            if step > 0:
+                returns.append(sum(gamma ** (step - k) * k for k in range(1, step + 1)))
+    return np.array(observations), np.array(returns)
+
+
+def assert_moments(moments, samples):
+    assert moments.count == pytest.approx(len(samples), abs=1e-3)
+    assert moments.mean == pytest.approx(samples.mean(0), rel=1e-4)
+    assert moments.var == pytest.approx(samples.var(0), rel=1e-4)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_normalisation_counts_transitions_only(as_dict):
+    env = NativeCounters()
+    venv = VecNormalize(as_vec_env(in_a_dict(env) if as_dict else env), gamma=0.5)
+    venv.reset()
+    for _ in range(14):  # at step 11 all three end together
+        venv.step(ACTIONS)
+    observations, returns = true_samples(14, gamma=0.5)
+    assert_moments(venv.obs_rms["x"] if as_dict else venv.obs_rms, observations)
+    assert_moments(venv.ret_rms, returns)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_normalisation_counts_transitions_only_in_training(algorithm):
+    venv = VecNormalize(as_vec_env(NativeCounters()), gamma=0.5)
+    steps = []
+    tiny(algorithm, venv).learn(20, callback=lambda *_: steps.append(1) or True)
+    observations, returns = true_samples(len(steps), gamma=0.5)
+    assert_moments(venv.obs_rms, observations)
+    assert_moments(venv.ret_rms, returns)
+
+
+@pytest.mark.parametrize("settings", [{}, {"training": False}, {"norm_obs": False}])
+def test_a_saved_normaliser_is_stock_sb3s(settings):
+    venv = VecNormalize(as_vec_env(NativeCounters()), **settings)
+    venv.reset()
+    for _ in range(4):
+        venv.step(ACTIONS)
+        assert b"pg_plugins" not in pickle.dumps(venv)
