@@ -19,3 +19,14 @@ with warnings.catch_warnings():
 
 Distribution.set_default_validate_args(_validate_args)
 multiprocessing.set_start_method(_start_method, force=True)
+
+
+def _keep_unvalidated(kind: type[Distribution]) -> None:
+    """TorchRL's own distributions rely on not being validated: `TanhNormal.support` raises."""
+    if kind.__module__.startswith(("torchrl.", "tensordict.")):
+        kind._validate_args = False
+    for subclass in kind.__subclasses__():
+        _keep_unvalidated(subclass)
+
+
+_keep_unvalidated(Distribution)

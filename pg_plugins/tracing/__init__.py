@@ -4,7 +4,7 @@ A small network spends its time in per-operation overhead, not in arithmetic. `T
 operators that a function runs and replays them as NumPy calls on preallocated arrays.
 """
 
-from pg_plugins.tracing.threads import one_thread
+from pg_plugins.tracing.threads import one_thread, threads_for
 from pg_plugins.tracing.traced import Traced
 
-__all__ = ["Traced", "one_thread"]
+__all__ = ["Traced", "one_thread", "threads_for"]

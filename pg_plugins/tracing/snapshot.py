@@ -28,7 +28,19 @@ _TRUSTED = {"torch", "numpy", "tensordict", "torchrl", "stable_baselines3", "sb3
 _TRUSTED |= {"gymnasium", "pg_plugins", "einops", "builtins", "math", "operator", "_operator"}
 _TRUSTED |= {"abc", "collections", "contextlib", "dataclasses", "functools", "itertools", "typing"}
 _IMPURE_NAMES = {"print", "open", "input", "random", "globals", "eval", "exec"}
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic)
+_IMMUTABLE = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    slice,
+    enum.Enum,
+    np.generic,
+)
 _IMMUTABLE += (type(...), np.dtype, np.ufunc, torch.dtype, torch.device, torch.finfo)  # type: ignore[assignment]
 _INERT_PACKAGES = ("gymnasium.spaces", "torch.optim", "typing", "tensordict._td")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -183,7 +195,9 @@ class Snapshot:
                 raise Untraceable(f"{base.__name__} has a backward pass of its own")
             members = vars(base)
             names = [name for name in members if not name.startswith(("__", "_abc_"))]
-            names += [name for name in ("__call__", "__getattr__", "__getitem__") if name in members]
+            names += [
+                name for name in ("__call__", "__getattr__", "__getitem__") if name in members
+            ]
             self._names(members, names)
 
     def _function(self, function: types.FunctionType) -> None:

@@ -1,11 +1,15 @@
 """Keeps small computations on one thread, where a pool would cost more than it saves."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
 from threadpoolctl import LibController, ThreadpoolController
+
+# Multiply-adds in one pass. Below this range no library starts threads; above it, they pay.
+_CONTENDED = range(200_000, 50_000_000)
+_UNLIMITED = nullcontext()
 
 
 @cache
@@ -26,3 +30,8 @@ def one_thread() -> Iterator[None]:
     finally:
         for resize, size in pools:
             resize(size)
+
+
+def threads_for(work: int) -> AbstractContextManager[None]:
+    """`one_thread` if a pass of `work` multiply-adds is too small to share out."""
+    return one_thread() if work in _CONTENDED else _UNLIMITED

@@ -1,7 +1,7 @@
 """The fast callable: when to record, when to replay, and when to just call the function."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from copy import copy
 from threading import RLock
 from typing import Any
 
@@ -12,24 +12,9 @@ from torch import Tensor
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.recorder import Recorder
-from pg_plugins.tracing.snapshot import Snapshot
+from pg_plugins.tracing.watch import Setback, Watch
 
 MAX_SHAPES = 32  # programs kept; further input shapes run eagerly
-PAYBACK_CALLS = 100  # about how many replays repay one recording
-MAX_WAIT = 4096  # eager calls between two attempts to trace
-
-
-@dataclass
-class _Setback:
-    """Why calls run eagerly, and for how many more before the next attempt."""
-
-    reason: str = ""
-    count: int = 0
-    wait: int = 0
-
-    def add(self, reason: str) -> None:
-        self.reason, self.wait = reason, min(4**self.count - 1, MAX_WAIT)
-        self.count = min(self.count + 1, 16)
 
 
 class Traced:
@@ -57,18 +42,25 @@ class Traced:
         device: torch.device | str = "cpu",
         enabled: bool = True,
     ) -> None:
-        self._function, self._watch, self._prepare = function, watch, prepare
-        self._gradients, self._ignored = gradients, ignored
+        self._watch, self._prepare = Watch(watch, gradients, ignored), prepare
         self._device = torch.device(device)
         self._off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
         self._off = self._off if enabled else "tracing is turned off"
-        self._snapshot: Snapshot | None = None
-        self._programs: dict[Hashable, Program] = {}
-        self._setbacks: dict[Hashable, _Setback] = {}
-        self._churn = _Setback()
-        self._replays = 0
-        self._reason: str | None = "it has not run yet"
         self._lock = RLock()  # a program has one set of arrays
+        self._start(function)
+
+    def alongside(self, function: Callable[..., Sequence[Any]]) -> "Traced":
+        """Another function of the same modules. One `check` then serves both."""
+        other = copy(self)
+        other._start(function)
+        return other
+
+    def _start(self, function: Callable[..., Sequence[Any]]) -> None:
+        self._function = function
+        self._programs: dict[Hashable, Program] = {}
+        self._setbacks: dict[Hashable, Setback] = {}
+        self._reason: str | None = "it has not run yet"
+        self._watch.programs.append(self._programs)
 
     @property
     def replayed(self) -> bool:
@@ -85,20 +77,15 @@ class Traced:
             self.check()
             return self.unchecked(*arrays)
 
-    def check(self) -> None:
-        """Drop the traces if anything that they rely on has changed."""
-        snapshot = self._snapshot
-        if snapshot is not None and snapshot.holds():
-            return
+    def check(self) -> bool:
+        """Whether the traces still hold. If not, they are dropped."""
+        if self._watch.holds():
+            return True
         self._prepare()
-        if snapshot is None or snapshot.holds():
-            return
-        if self._replays >= PAYBACK_CALLS:
-            self._churn = _Setback()
-        elif self._programs:
-            self._churn.add("its modules change too often for a trace to pay")
-        self._snapshot, self._replays = None, 0
-        self._programs.clear()
+        if self._watch.holds():
+            return True
+        self._watch.drop()
+        return False
 
     def unchecked(self, *arrays: np.ndarray) -> list[Any]:
         """A call that skips `check`, for loops in which no other code can run."""
@@ -108,7 +95,7 @@ class Traced:
             return self._first_call(key, arrays)
         for position, buffer in program.inputs:
             buffer[...] = arrays[position]
-        self._replays += 1
+        self._watch.replays += 1
         self._reason = None
         return program.run()
 
@@ -126,14 +113,14 @@ class Traced:
                 return self.unchecked(*(array[rows] for array in arrays))
             for position, buffer in program.inputs:
                 arrays[position].take(rows, 0, buffer, "clip")
-            self._replays += 1
+            self._watch.replays += 1
             self._reason = None
             return program.run()
 
         return call
 
     def _first_call(self, key: Hashable, arrays: Sequence[np.ndarray]) -> list[Any]:
-        with torch.inference_mode(False), torch.set_grad_enabled(self._gradients):
+        with torch.inference_mode(False), torch.set_grad_enabled(self._watch.gradients):
             inputs = [self._tensor(array) for array in arrays]
             self._reason = self._reason_not_to_trace(key)
             outputs = self._function(*inputs) if self._reason else self._trace(key, inputs)
@@ -141,13 +128,15 @@ class Traced:
             return self.unchecked(*arrays)
         return [x.numpy(force=True).copy() if isinstance(x, Tensor) else x for x in outputs]
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
+    def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
+        if isinstance(array, Tensor):  # already on an accelerator
+            return array
         return torch.as_tensor(np.require(array, requirements="CW"), device=self._device)
 
     def _reason_not_to_trace(self, key: Hashable) -> str | None:
         if self._off:
             return self._off
-        for setback in (self._churn, self._setbacks.get(key)):
+        for setback in (self._watch.churn, self._setbacks.get(key)):
             if setback and setback.wait:
                 setback.wait -= 1
                 return setback.reason
@@ -162,7 +151,7 @@ class Traced:
         """
         outputs = None
         try:
-            snapshot = self._snapshot or Snapshot(self._watch, self._gradients, self._ignored)
+            snapshot = self._watch.current()
             transcripts = []
             for _ in range(2):
                 recorder = Recorder(inputs, snapshot.storages)
@@ -178,9 +167,9 @@ class Traced:
                 recorder.undo()
         except Untraceable as failure:
             self._reason = str(failure)
-            self._setbacks.setdefault(key, _Setback()).add(self._reason)
+            self._setbacks.setdefault(key, Setback()).add(self._reason)
             return self._function(*inputs) if outputs is None else outputs
-        self._snapshot = snapshot
+        self._watch.snapshot = snapshot
         self._programs[key] = Program(recorder.builder, recorder.inputs, values)
         self._setbacks.pop(key, None)
         return None

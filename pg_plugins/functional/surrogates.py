@@ -1,0 +1,70 @@
+"""What policy-gradient methods maximise or fit, for each step."""
+
+import torch
+from torch import Tensor
+
+from pg_plugins.functional.shapes import require_same_shape
+
+
+def score_objective(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """``A log pi(a|s)``, whose gradient is the policy gradient (Williams, 1992)."""
+    require_same_shape(log_prob=log_prob, advantage=advantage)
+    return advantage * log_prob
+
+
+def ratio_objective(log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    """``r A``, where ``r = pi(a|s) / pi_old(a|s)`` (Schulman et al., 2015)."""
+    require_same_shape(log_ratio=log_ratio, advantage=advantage)
+    return advantage * log_ratio.exp()
+
+
+def clipped_objective(log_ratio: Tensor, advantage: Tensor, epsilon: float | Tensor) -> Tensor:
+    """``min(r A, clip(r, 1 - epsilon, 1 + epsilon) A)`` (Schulman et al., 2017)."""
+    require_same_shape(log_ratio=log_ratio, advantage=advantage)
+    ratio = log_ratio.exp()
+    free = advantage * ratio
+    clipped = advantage * ratio.detach().clamp(1 - epsilon, 1 + epsilon)
+    # The clipped term is the smaller only outside the range, where it has no gradient.
+    return torch.where(clipped < free, clipped, free)
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """``r - 1 - log r``: an unbiased estimate of ``KL(pi_old || pi)`` that is never negative."""
+    return log_ratio.exp() - 1 - log_ratio
+
+
+def adapted_kl_coefficient(beta: float, kl: float, target: float) -> float:
+    """Double ``beta`` above 1.5 times the target KL, and halve it below the target over 1.5."""
+    if kl > 1.5 * target:
+        return 2 * beta
+    return beta / 2 if kl < target / 1.5 else beta
+
+
+def squared_error(value: Tensor, target: Tensor) -> Tensor:
+    """``(V(s) - sg[y])^2``. The stop-gradient makes TD a semi-gradient method."""
+    require_same_shape(value=value, target=target)
+    return (value - target.detach()).square()
+
+
+def clipped_value(value: Tensor, old_value: Tensor, limit: float | Tensor) -> Tensor:
+    """``V_old + clip(V - V_old, -limit, limit)``."""
+    require_same_shape(value=value, old_value=old_value)
+    return old_value + (value - old_value).clamp(-limit, limit)
+
+
+def masked_mean(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean where ``mask`` is true, or 0 if it is nowhere."""
+    if mask is None:
+        return x.mean()
+    require_same_shape(x=x, mask=mask)
+    return torch.where(mask, x, 0.0).sum() / mask.sum().clamp(min=1)
+
+
+def standardized(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """``(x - mean) / (std + 1e-8)``. A single number has no spread, and stays as it is."""
+    if mask is None:
+        return x if x.numel() == 1 else (x - x.mean()) / (x.std() + 1e-8)
+    count = mask.sum()
+    centred = x - masked_mean(x, mask)
+    variance = masked_mean(centred.square(), mask) * count / (count - 1).clamp(min=1)
+    return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), x)

@@ -1,0 +1,214 @@
+"""What the losses share: keys, the critic's and the entropy's terms, masks and reduction."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import NestedKey, unravel_key
+from torch import Tensor
+from torchrl.objectives import LossModule, ValueEstimators
+from torchrl.objectives.utils import dispatch_value_estimator
+from torchrl.objectives.value import ValueEstimatorBase
+
+from pg_plugins.functional import distributions
+from pg_plugins.functional.surrogates import clipped_value, masked_mean, squared_error, standardized
+
+
+class PolicyLoss(LossModule):
+    """An actor's objective, with a critic's squared error and an entropy bonus.
+
+    A subclass defines :meth:`policy_terms`. Coefficients are buffers: assign a number to one and
+    a traced update uses it at once.
+
+    Args:
+        actor_network: A module with ``get_dist``, such as a ``ProbabilisticActor``.
+        critic_network: The module that writes ``"state_value"``, if there is one to fit.
+        q_network: The module that writes ``"state_action_value"``, if there is one to fit too.
+        entropy_coeff: The weight of the entropy bonus.
+        critic_coeff: The weight of the critic's squared error.
+        normalize_advantage: Whether to standardise the advantages of each batch.
+        clip_value: How far a value may move from the batch's ``"state_value"``.
+        reduction: How steps combine. Those where ``("collector", "mask")`` is false count for
+            nothing.
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        action: NestedKey = "action"
+        sample_log_prob: NestedKey = "action_log_prob"
+        advantage: NestedKey = "advantage"
+        value: NestedKey = "state_value"
+        state_action_value: NestedKey = "state_action_value"
+        value_target: NestedKey = "value_target"
+        reward: NestedKey = "reward"
+        done: NestedKey = "done"
+        terminated: NestedKey = "terminated"
+        # These three are optional.
+        mask: NestedKey = ("collector", "mask")
+        weight: NestedKey = "step_weight"  # multiplies the advantage, as gamma^t does
+        unsquashed_action: NestedKey = "unsquashed_action"
+
+    default_keys = _AcceptedKeys
+    default_value_estimator = ValueEstimators.GAE
+    functional = False
+    policy_in_keys: ClassVar[tuple[str, ...]] = ()  # what `policy_terms` reads, by accepted name
+    policy_out_keys: ClassVar[tuple[str, ...]] = ("loss_objective",)
+    entropy_coeff: Tensor
+    critic_coeff: Tensor
+    clip_value: Tensor | None
+
+    def __init__(
+        self,
+        actor_network: TensorDictModuleBase,
+        critic_network: TensorDictModuleBase | None = None,
+        *,
+        q_network: TensorDictModuleBase | None = None,
+        entropy_coeff: float = 0.0,
+        critic_coeff: float = 0.5,
+        normalize_advantage: bool = False,
+        clip_value: float | None = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> None:
+        super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+        self.actor_network, self.critic_network = actor_network, critic_network
+        self.q_network = q_network
+        self.normalize_advantage, self.reduction = normalize_advantage, reduction
+        self.register_coefficient("entropy_coeff", entropy_coeff)
+        self.register_coefficient("critic_coeff", critic_coeff)
+        self.register_coefficient("clip_value", clip_value)
+
+    @abstractmethod
+    def policy_terms(
+        self, batch: TensorDictBase, log_prob: Tensor, advantage: Tensor
+    ) -> dict[str, Tensor]:
+        """``"loss_objective"`` and any other terms or diagnostics, each of the batch's shape."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        keys, batch = self.tensor_keys, tensordict.copy()
+        if batch.get(keys.advantage, None) is None:
+            self.value_estimator(batch)
+        log_prob, entropy, value = self._evaluate(batch)
+        terms = self.policy_terms(batch, log_prob, self._advantage(batch))
+        terms["entropy"] = -log_prob if entropy is None else entropy
+        if value is not None:
+            terms |= self.critic_terms(batch, value.reshape(batch.shape))
+
+        mask = self.mask(batch)
+        out = {name: self._reduce(term, mask) for name, term in terms.items()}
+        out["loss_entropy"] = -self.entropy_coeff * out["entropy"]
+        if value is not None:
+            out["loss_critic"] = self.critic_coeff * out["value_error"]
+        return TensorDict(
+            {name: x if name.startswith("loss_") else x.detach() for name, x in out.items()},
+            batch.shape if self.reduction == "none" else (),
+        )
+
+    def critic_terms(self, batch: TensorDictBase, value: Tensor) -> dict[str, Tensor]:
+        """``"value_error"``, which ``critic_coeff`` turns into ``"loss_critic"``."""
+        keys = self.tensor_keys
+        if self.clip_value is not None:
+            value = clipped_value(value, self.read(batch, keys.value), self.clip_value)
+        target = self.read(batch, keys.value_target)
+        error = squared_error(value, target)
+        if self.q_network is not None:
+            q = self.q_network(batch.copy())[keys.state_action_value]
+            error = error + squared_error(q.reshape(batch.shape), target)
+        return {"value_error": error}
+
+    def log_ratio(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
+        """``log pi(a|s) - log pi_old(a|s)``."""
+        old = batch[self.tensor_keys.sample_log_prob].detach()
+        return log_prob - distributions.per_step(old, batch.shape)
+
+    def read(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
+        """An entry with one number for each step, in the batch's shape."""
+        entry = batch[key]
+        if entry.shape not in (batch.shape, (*batch.shape, 1)):
+            raise ValueError(
+                f"Expected one {key!r} for each step of a batch of shape {list(batch.shape)}, "
+                f"got shape {list(entry.shape)}."
+            )
+        return entry.detach().reshape(batch.shape)
+
+    def mask(self, batch: TensorDictBase) -> Tensor | None:
+        """Which steps count, or ``None`` if all do."""
+        key = self.tensor_keys.mask
+        return None if batch.get(key, None) is None else self.read(batch, key)
+
+    def register_coefficient(self, name: str, value: float | None) -> None:
+        """Keep ``value`` as a buffer of the actor's dtype and device."""
+        like = next(self.parameters(), torch.empty(0))
+        self.register_buffer(name, None if value is None else like.new_tensor(float(value)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        buffers = vars(self).get("_buffers", {})
+        if name not in buffers or isinstance(value, Tensor):
+            super().__setattr__(name, value)
+        elif value is None or buffers[name] is None:
+            self.register_coefficient(name, value)
+        else:
+            buffers[name].fill_(value)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        names, networks = ["action", "advantage", *self.policy_in_keys], list(self.children())
+        if self.critic_network is not None:
+            names += ["value_target"] + ["value"] * (self.clip_value is not None)
+        keys = [key for network in networks for key in self._inputs_of(network)]
+        keys += [getattr(self.tensor_keys, name) for name in names]
+        return list(dict.fromkeys(map(unravel_key, keys)))
+
+    @property
+    def out_keys(self) -> list[NestedKey]:
+        critic = [] if self.critic_network is None else ["loss_critic", "value_error"]
+        return [*self.policy_out_keys, "loss_entropy", "entropy", *critic]
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "PolicyLoss":
+        """Choose what computes missing advantages: an estimator, its class, or TorchRL's enum."""
+        value_type = value_type or self.default_value_estimator
+        if isinstance(value_type, type):
+            value_type = value_type(**{"value_network": self.critic_network, **hyperparams})
+        if isinstance(value_type, ValueEstimatorBase):
+            self.value_estimator, self.value_type = value_type, type(value_type)
+        else:
+            dispatch_value_estimator(self, value_type, supported=ValueEstimators, **hyperparams)
+        self._forward_value_estimator_keys()
+        return self
+
+    def _inputs_of(self, network: Any) -> list[NestedKey]:
+        return [] if network is self._value_estimator else getattr(network, "in_keys", [])
+
+    def _evaluate(self, batch: TensorDictBase) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The log-probability of each action, the entropy and the value."""
+        keys, actor, critic = self.tensor_keys, self.actor_network, self.critic_network
+        unsquashed = batch.get(keys.unsquashed_action, None)
+        if hasattr(actor, "evaluate_with"):  # one pass through the layers that the two share
+            return actor.evaluate_with(critic, batch, batch[keys.action], unsquashed)
+        distribution = actor.get_dist(batch.copy())
+        if unsquashed is None:
+            log_prob = distribution.log_prob(batch[keys.action].detach())
+        else:
+            log_prob = distributions.squashed_log_prob(distribution, unsquashed)
+        if (entropy := distributions.entropy(distribution)) is not None:
+            entropy = distributions.per_step(entropy, batch.shape)
+        value = None if critic is None else critic(batch.copy())[keys.value]
+        return distributions.per_step(log_prob, batch.shape), entropy, value
+
+    def _advantage(self, batch: TensorDictBase) -> Tensor:
+        keys = self.tensor_keys
+        advantage = self.read(batch, keys.advantage)
+        if self.normalize_advantage:
+            advantage = standardized(advantage, self.mask(batch))
+        weighted = batch.get(keys.weight, None) is not None
+        return advantage * self.read(batch, keys.weight) if weighted else advantage
+
+    def _reduce(self, term: Tensor, mask: Tensor | None) -> Tensor:
+        if self.reduction == "mean":
+            return masked_mean(term, mask)
+        term = term if mask is None else torch.where(mask, term, 0.0)
+        return term.sum() if self.reduction == "sum" else term

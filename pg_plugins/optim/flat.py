@@ -1,0 +1,187 @@
+"""Runs a torch optimiser's own arithmetic on one long vector, not on a dozen short ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, optim
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.rmsprop import _single_tensor_rmsprop
+from torch.optim.sgd import _single_tensor_sgd
+
+from pg_plugins.tracing.snapshot import Snapshot
+
+Group = dict[str, Any]
+Used = tuple[bool, ...]
+
+
+@dataclass
+class _Run:
+    """Neighbouring parameters that the optimiser treats alike. Each list holds one vector."""
+
+    group: Group
+    weights: list[Tensor]
+    gradient: list[Tensor]
+    state: dict[str, list[Tensor]]
+
+    def __post_init__(self) -> None:
+        steps = self.state.get("step", [torch.zeros(1)])[0]
+        self.steps, self.step = steps.numpy(), [steps[0]]
+
+    def __getitem__(self, name: str) -> list[Any]:
+        return self.state.get(name, [])
+
+
+def _adam(run: _Run) -> None:
+    group = run.group
+    run.steps += 1
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        run.weights,
+        run.gradient,
+        run["exp_avg"],
+        run["exp_avg_sq"],
+        run["max_exp_avg_sq"] if group["amsgrad"] else [],
+        run.step,
+        lr=float(group["lr"]),
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )
+
+
+def _rmsprop(run: _Run) -> None:
+    names = ("lr", "alpha", "eps", "weight_decay", "momentum", "centered", "maximize")
+    _single_tensor_rmsprop(
+        run.weights,
+        run.gradient,
+        *map(run.__getitem__, ("square_avg", "grad_avg", "momentum_buffer", "step")),
+        **{name: run.group[name] for name in names},
+        differentiable=False,
+        capturable=False,
+        has_complex=False,
+    )
+
+
+def _sgd(run: _Run) -> None:
+    names = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+    options = {name: run.group[name] for name in names}
+    buffers = run["momentum_buffer"]
+    _single_tensor_sgd(
+        run.weights, run.gradient, buffers, None, None, **options, has_sparse_grad=False
+    )
+
+
+_KERNELS: dict[type, Callable[[_Run], None]] = {
+    optim.Adam: _adam,
+    optim.AdamW: _adam,
+    optim.RMSprop: _rmsprop,
+    optim.SGD: _sgd,
+}
+
+
+class FlatOptimizer:
+    """Steps `optimizer` with the vector `gradient`, in which `parameters` lie end to end.
+
+    The optimiser's state becomes views of long vectors. The parameters stay where they are, since
+    other code may hold their memory, and are copied in and out. The first step, which creates the
+    state, and any step that a kernel could get wrong are the optimiser's own.
+    """
+
+    def __init__(
+        self, optimizer: optim.Optimizer, parameters: Sequence[Tensor], gradient: Tensor
+    ) -> None:
+        self._optimizer, self._parameters, self._gradient = optimizer, parameters, gradient
+        self._weights = torch.empty_like(gradient)
+        self._ends = [0, *accumulate(parameter.numel() for parameter in parameters)]
+        self._used: Used | None = None  # what the runs were planned for
+        self._runs: list[_Run] = []
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def obstacle(self) -> str | None:
+        """Why only the optimiser's own `step` will do."""
+        optimizer = self._optimizer
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if type(optimizer) not in _KERNELS:
+            return f"{type(optimizer).__name__} has a step of its own"
+        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+            return "the optimiser has a hook"
+        return "the optimiser's step is wrapped" if "step" in vars(optimizer) else None
+
+    def check(self) -> bool:
+        """Whether the optimiser is as the last step left it. If not, the next one plans afresh."""
+        if self._used is None:
+            return False
+        steps_agree = all(len(set(run.steps.tolist())) == 1 for run in self._runs)
+        if not (self._snapshot.holds() and self._settings() == self._planned and steps_agree):
+            self._used = None
+        return self._used is not None
+
+    def step(self, used: Used) -> bool:
+        """Step the parameters that are `used`. False if the optimiser must do that itself."""
+        if used != self._used and not self._plan(used):
+            return False
+        for parameter, flat in self._copies:
+            flat[...] = parameter
+        for run in self._runs:
+            self._kernel(run)
+        for parameter, flat in self._copies:
+            parameter[...] = flat
+        return True
+
+    def _settings(self) -> tuple[Any, ...]:
+        optimizer = self._optimizer
+        groups = [(id(group), {**group, "lr": None}) for group in optimizer.param_groups]
+        return id(optimizer.state), groups, self.obstacle()
+
+    def _plan(self, used: Used) -> bool:
+        optimizer, self._used = self._optimizer, None
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        stepped = {n: p for n, p in enumerate(self._parameters) if used[n] and id(p) in groups}
+        if self.obstacle() or not all(self._is_ready(p, groups[id(p)]) for p in stepped.values()):
+            return False
+
+        def likeness(entry: tuple[int, int]) -> tuple[Any, ...]:
+            rank, n = entry
+            state = optimizer.state.get(stepped[n], {})
+            return n - rank, id(groups[id(stepped[n])]), float(state.get("step", 0)), set(state)
+
+        runs = ([n for _, n in run] for _, run in groupby(enumerate(stepped), likeness))
+        self._runs = [self._join(run, groups[id(stepped[run[0]])]) for run in runs]
+        flats = list(views(self._weights, self._parameters))
+        self._copies = [(p.detach().numpy(), flats[n].numpy()) for n, p in stepped.items()]
+        lists = [group["params"] for group in optimizer.param_groups]
+        self._snapshot = Snapshot([lists, optimizer.state], gradients=False, ignored=())
+        self._kernel, self._planned, self._used = _KERNELS[type(optimizer)], self._settings(), used
+        return True
+
+    def _is_ready(self, parameter: Tensor, group: Group) -> bool:
+        state = self._optimizer.state.get(parameter, {})
+        has_momentum = not group.get("momentum") or state.get("momentum_buffer") is not None
+        stateless = type(self._optimizer) is optim.SGD
+        plain = all(isinstance(value, Tensor) for value in state.values())
+        same_kind = parameter.is_cpu and parameter.dtype == self._gradient.dtype
+        return bool(state or stateless) and has_momentum and plain and same_kind
+
+    def _join(self, run: list[int], group: Group) -> _Run:
+        states = [self._optimizer.state.get(self._parameters[n], {}) for n in run]
+        joined = {}
+        for name in states[0]:
+            parts = [state[name] for state in states]
+            joined[name] = [torch.cat([part.reshape(-1) for part in parts])]
+            for state, view in zip(states, views(joined[name][0], parts), strict=True):
+                state[name] = view
+        span = slice(self._ends[run[0]], self._ends[run[-1] + 1])
+        return _Run(group, [self._weights[span]], [self._gradient[span]], joined)
+
+
+def views(vector: Tensor, like: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The consecutive parts of `vector` that have the shapes of `like`."""
+    for part, tensor in zip(vector.split([t.numel() for t in like]), like, strict=True):
+        yield part.view(tensor.shape)

@@ -1,0 +1,201 @@
+"""One first-order update of a loss module: loss, gradient, norm clip and optimiser step."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor, nn
+
+from pg_plugins.optim.backup import Backup
+from pg_plugins.optim.flat import FlatOptimizer, Used, views
+from pg_plugins.tracing import Traced, threads_for
+
+Arrays = Mapping[NestedKey, np.ndarray]
+Stats = dict[str, float]
+
+
+class GradientStep:
+    """Call it with a batch to take one step on the sum of a loss module's ``loss_*`` outputs.
+
+    The result is that of ``backward``, ``clip_grad_norm_`` and ``optimizer.step``. The first two
+    are traced. If the update overflows, the weights are put back and ``ValueError`` is raised.
+
+    Args:
+        loss_module: Any TorchRL loss.
+        optimizer: Any torch optimiser.
+        max_grad_norm: The gradient is scaled down to this norm.
+        terms: Only these outputs are used and reported.
+        trace: ``False`` runs everything through plain torch.
+        ignored: See :class:`pg_plugins.tracing.Traced`.
+
+    Attributes:
+        held: A list to which parameters can be added that this step must not move.
+    """
+
+    def __init__(
+        self,
+        loss_module: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        max_grad_norm: float = math.inf,
+        terms: Collection[str] | None = None,
+        trace: bool = True,
+        ignored: Collection[str] = (),
+    ) -> None:
+        self.loss_module, self.optimizer, self.max_grad_norm = loss_module, optimizer, max_grad_norm
+        self._terms, self._trace, self._ignored = terms, trace, ignored
+        self.held: list[Tensor] = []
+        self._lay_out(self._trainable())
+
+    @property
+    def status(self) -> dict[str, str]:
+        """The path that the latest gradient and optimiser step took, and why."""
+        reason = self._flat.obstacle() if self._trace else "tracing is turned off"
+        reason = reason or (None if self._vector.is_cpu else f"it runs on {self._vector.device}")
+        return {
+            "gradient": self._latest.status,
+            "optimizer": f"eager: {reason}" if reason else "fused",
+        }
+
+    def __call__(self, batch: TensorDictBase) -> Stats:
+        """Take the step. Returns the loss's scalar outputs, ``"loss"`` and ``"grad_norm"``."""
+        entries = batch.items(include_nested=True, leaves_only=True)
+        arrays = {k: x.detach().numpy() if x.is_cpu else x.detach() for k, x in entries}
+        with self.updating(batch.numel()):
+            stats = self.gradient(arrays, batch.ndim)
+            self.apply()
+        return stats
+
+    @contextmanager
+    def updating(self, batch_size: int) -> Iterator[None]:
+        """Surrounds any number of `gradient` and `apply` calls, which stand or fall together."""
+        self._check()
+        self._backup.save()
+        try:
+            with threads_for(batch_size * len(self._vector)):
+                yield
+            if self._backup.overflowed():
+                raise _overflow("a weight is no longer finite")
+        except ValueError:
+            self._roll_back()
+            raise
+        self._show_gradient()
+
+    def gradient(self, batch: Arrays, batch_dims: int = 1) -> Stats:
+        """Compute the gradient of a batch, for `apply`."""
+        self._latest = self._traced(tuple(batch), batch_dims)
+        return self._stats(self._latest.unchecked(*batch.values()))
+
+    def over_rows(self, data: Arrays) -> Callable[[np.ndarray], Stats]:
+        """`gradient`, as a function of which rows of `data` are the batch."""
+        self._latest = self._traced(tuple(data), 1)
+        call = self._latest.over_rows(*data.values())
+        return lambda rows: self._stats(call(rows))
+
+    def apply(self) -> None:
+        """Step the optimiser with the latest gradient."""
+        if not (self._trace and self._flat.step(self._used)):
+            self._show_gradient()
+            self.optimizer.step()
+
+    def _trainable(self) -> list[Tensor]:
+        owned = [p for group in self.optimizer.param_groups for p in group["params"]]
+        return list({id(p): p for p in (*owned, *self.loss_module.parameters())}.values())
+
+    def _lay_out(self, parameters: list[Tensor]) -> None:
+        self._parameters, self._laid_out = parameters, _layout(parameters)
+        self._vector = parameters[0].new_zeros(sum(p.numel() for p in parameters))
+        self._views = list(views(self._vector, parameters))
+        self._used: Used = (False,) * len(parameters)
+        self._limit = self._vector.new_zeros(())
+        self._limit_value = math.nan
+        self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
+        self._functions: dict[Hashable, Traced] = {}
+        self._guard = self._latest = Traced(
+            tuple,
+            [self.loss_module, parameters, self.held, self._vector, self._limit],
+            gradients=True,
+            ignored=self._ignored,
+            device=self._vector.device,
+            enabled=self._trace,
+        )
+
+    def _check(self) -> None:
+        if not (self._guard.check() & self._flat.check()):
+            if _layout(parameters := self._trainable()) != self._laid_out:
+                self._lay_out(parameters)
+            self._backup = Backup(self._parameters, list(self.loss_module.buffers()))
+        if self.max_grad_norm != self._limit_value:
+            self._limit.fill_(self.max_grad_norm)
+            self._limit_value = self.max_grad_norm
+
+    def _traced(self, keys: tuple[NestedKey, ...], batch_dims: int) -> Traced:
+        if (keys, batch_dims) not in self._functions:
+            function = partial(self._differentiate, keys, batch_dims)
+            self._functions[keys, batch_dims] = self._guard.alongside(function)
+        return self._functions[keys, batch_dims]
+
+    def _differentiate(
+        self, keys: Sequence[NestedKey], batch_dims: int, *tensors: Tensor
+    ) -> tuple[Tensor, tuple[str, ...], Used]:
+        batch = TensorDict(dict(zip(keys, tensors, strict=True)), tensors[0].shape[:batch_dims])
+        outputs = dict(self.loss_module(batch).items())
+        if self._terms is not None:
+            outputs = {name: outputs[name] for name in self._terms}
+        losses = {name: x for name, x in outputs.items() if name.startswith("loss_")}
+        if shaped := [name for name, x in losses.items() if x.numel() != 1]:
+            raise ValueError(f"Each loss must be one number, but {shaped} are not.")
+        loss: Any = sum(x.reshape(()) for x in losses.values())
+
+        held = set(map(id, self.held))
+        for parameter in self._parameters:
+            parameter.grad = None
+        if loss.requires_grad and (
+            free := [p for p in self._parameters if p.requires_grad and id(p) not in held]
+        ):
+            loss.backward(inputs=free)
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        vector = torch.cat([part.reshape(-1) for part in parts])
+        norm = torch.linalg.vector_norm(vector)
+        self._vector.copy_(vector * (self._limit / (norm + 1e-6)).clamp(max=1.0))
+
+        stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
+        stats |= {"loss": loss, "grad_norm": norm}
+        numbers = torch.stack([x.detach().reshape(()).to(norm.dtype) for x in stats.values()])
+        return numbers, tuple(stats), tuple(p.grad is not None for p in self._parameters)
+
+    def _stats(self, outputs: list[Any]) -> Stats:
+        numbers, names, self._used = outputs
+        stats = dict(zip(names, numbers.tolist(), strict=True))
+        if not math.isfinite(stats["loss"] + stats["grad_norm"]):
+            bad = [name for name, x in stats.items() if not math.isfinite(x)]
+            raise _overflow(f"{bad[0]} is {stats[bad[0]]}")
+        return stats
+
+    def _show_gradient(self) -> None:
+        for parameter, view, used in zip(self._parameters, self._views, self._used, strict=True):
+            if parameter.grad is not (view if used else None):
+                parameter.grad = view.to(parameter.dtype) if used else None
+
+    def _roll_back(self) -> None:
+        self._backup.restore()
+        states = [x for state in self.optimizer.state.values() for x in state.values()]
+        if not all(x.isfinite().all() for x in states if isinstance(x, Tensor)):
+            self.optimizer.state.clear()
+
+
+def _layout(parameters: Sequence[Tensor]) -> list[Hashable]:
+    return [(id(p), p.shape, p.dtype, p.device) for p in parameters]
+
+
+def _overflow(cause: str) -> ValueError:
+    return ValueError(
+        f"The update overflowed: {cause}. The weights are as they were before it. "
+        "Lower the learning rate, or scale down the rewards or observations."
+    )
