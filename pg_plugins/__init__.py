@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pg_plugins.algorithms import PPO
+    from pg_plugins.algorithms import A2C, NPG, PPO, REINFORCE, TRPO, ActorCritic
 
 __version__ = "0.1.0"
-__all__ = ["PPO"]
+__all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic"]
 
 # Command-line name -> class name.
 ALGORITHMS = {name.lower(): name for name in __all__}

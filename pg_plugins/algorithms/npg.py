@@ -1,0 +1,104 @@
+"""The natural policy gradient (Kakade, 2001)."""
+
+import math
+from typing import Any
+
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from pg_plugins.objectives import TRPOLoss
+from pg_plugins.optim import NaturalGradientStep
+from pg_plugins.sb3.base import Algorithm
+from pg_plugins.sb3.inspection import set_mode
+from pg_plugins.sb3.minibatches import Minibatches
+from pg_plugins.sb3.parts import Recipe
+from pg_plugins.sb3.rollout import Rollout, as_tensordict
+from pg_plugins.sb3.settings import refuse_arguments, require, require_batches
+
+_LOGGED_AS = {
+    "objective": "policy_objective",
+    "kl": "kl_divergence_loss",
+    "stepped": "is_line_search_success",
+    "value_error": "value_loss",
+    "loss": None,
+}
+
+
+class NPG(Algorithm):
+    """One natural-gradient step of size ``target_kl`` on each rollout, then the critic's epochs.
+
+    The critic's update leaves alone all that the actor uses, and both run with dropout off and
+    batch statistics fixed. So nothing else moves the policy.
+
+    Args:
+        learning_rate: The critic's.
+        batch_size: The critic's minibatch.
+        n_critic_updates: The critic's epochs.
+        sub_sampling_factor: The actor's step uses one step in this many.
+        options: See :class:`pg_plugins.sb3.base.Algorithm`.
+
+    :class:`pg_plugins.optim.NaturalGradientStep` describes the others.
+    """
+
+    _unused_settings = ("vf_coef", "max_grad_norm")
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: Any,
+        learning_rate: float | Schedule = 1e-3,
+        *,
+        n_steps: int = 1024,
+        batch_size: int = 128,
+        gamma: float = 0.99,
+        cg_max_steps: int = 15,
+        cg_damping: float = 0.1,
+        n_critic_updates: int = 10,
+        gae_lambda: float = 0.95,
+        normalize_advantage: bool = True,
+        target_kl: float = 0.01,
+        sub_sampling_factor: int = 1,
+        **options: Any,
+    ) -> None:
+        refuse_arguments(type(self), options.keys() & self._unused_settings)
+        self.target_kl, self.cg_max_steps, self.cg_damping = target_kl, cg_max_steps, cg_damping
+        self.batch_size, self.n_critic_updates = batch_size, n_critic_updates
+        self.sub_sampling_factor = sub_sampling_factor
+        options["normalize_advantage"] = normalize_advantage
+        super().__init__(policy, env, learning_rate, n_steps, gamma, gae_lambda, **options)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        require(0 < self.target_kl < math.inf, "target_kl", "finite and above 0", self.target_kl)
+        require_batches(self)
+
+    def _loss(self) -> Recipe:
+        return TRPOLoss, self._coefficients() | {"critic_coeff": 1.0}
+
+    def _actor_step(self, **settings: Any) -> NaturalGradientStep:
+        return NaturalGradientStep(self.loss_module, **settings)
+
+    def _update(self, rollout: Rollout) -> None:
+        set_mode(self._trained_policy(), False)
+        rows = rollout.counted_rows()
+        if self.sub_sampling_factor > 1:
+            chosen = rollout.shuffled_rows()[:: self.sub_sampling_factor]
+            rows = {key: array[chosen] for key, array in rollout.rows().items()}
+        actor_step = self._actor_step(
+            max_kl=self.target_kl, cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
+        )
+        self._record([actor_step(as_tensordict(rows, self.device))], _LOGGED_AS)
+        if self.loss_module.critic_network is not None:
+            self._fit_critic(rollout)
+        self._n_updates += 1
+
+    def _fit_critic(self, rollout: Rollout) -> None:
+        step, history = self._gradient_step("loss_critic", "value_error"), []
+        step.held[:], step.max_grad_norm = self._actor_parameters(), math.inf
+        minibatches = Minibatches(step, rollout, self.batch_size)
+        with step.updating(self.batch_size):
+            for _ in range(self.n_critic_updates):
+                for stats in minibatches:
+                    history.append(stats)
+                    step.apply()
+        self._record(history, _LOGGED_AS)

@@ -1,0 +1,218 @@
+"""The base class of every algorithm: Stable-Baselines3 outside, TorchRL parts inside."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import (
+    ActorCriticCnnPolicy,
+    ActorCriticPolicy,
+    BasePolicy,
+    MultiInputActorCriticPolicy,
+)
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from torch import Tensor
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
+
+from pg_plugins.sb3.checkpoints import Checkpointing
+from pg_plugins.sb3.envs import EnvAdapting
+from pg_plugins.sb3.extensions import Variance
+from pg_plugins.sb3.fast_path import FastPath
+from pg_plugins.sb3.inspection import set_mode
+from pg_plugins.sb3.native import TorchRLPolicy
+from pg_plugins.sb3.policies import LinearPolicy, TabularPolicy
+from pg_plugins.sb3.rollout import Rollout, as_tensordict
+from pg_plugins.sb3.settings import check_settings, refuse_arguments
+
+_ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "grad_norm"}
+
+
+class Algorithm(Checkpointing, EnvAdapting, FastPath):
+    """An algorithm is a constructor, `_loss`, `_update` and perhaps `_estimator`.
+
+    Every algorithm takes the keyword arguments here. Those that are not Stable-Baselines3's:
+
+    Args:
+        loss_class: Replaces the algorithm's loss, and is built with the same arguments.
+        loss_kwargs: More arguments for the loss.
+        advantage_class: Replaces the algorithm's estimator. It is built with ``gamma``,
+            ``value_network`` and whichever of the algorithm's own settings it takes.
+        advantage_kwargs: More arguments for the estimator.
+        critic_learning_rate: The rate of the parameters that the actor does not use.
+        discount_gradient: Weight step ``t`` of each episode by ``gamma^t``.
+        variance: A Gaussian policy's: ``"learned"``, ``"fixed"`` or ``"state"`` (dependent).
+        normalize_observations: Standardise observations, inside the policy.
+        normalize_rewards: Divide rewards by the spread of the discounted return.
+        trace: ``False`` turns the fast path off.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": ActorCriticPolicy,
+        "CnnPolicy": ActorCriticCnnPolicy,
+        "MultiInputPolicy": MultiInputActorCriticPolicy,
+        "LinearPolicy": LinearPolicy,
+        "TabularPolicy": TabularPolicy,
+        "TorchRLPolicy": TorchRLPolicy,
+    }
+    _schedules = (*Checkpointing._schedules, "critic_learning_rate")
+    _optional_settings: ClassVar[tuple[str, ...]] = ("seed", "critic_learning_rate")
+    _unused_settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: Any,
+        learning_rate: float | Schedule,
+        n_steps: int,
+        gamma: float,
+        gae_lambda: float | None,
+        /,
+        *,
+        normalize_advantage: bool = False,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = math.inf,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        loss_class: type[LossModule] | None = None,
+        loss_kwargs: dict[str, Any] | None = None,
+        advantage_class: type[ValueEstimatorBase] | None = None,
+        advantage_kwargs: dict[str, Any] | None = None,
+        critic_learning_rate: float | Schedule | None = None,
+        discount_gradient: bool = False,
+        variance: Variance = "learned",
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        trace: bool = True,
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        refuse_arguments(type(self), unknown)
+        self.loss_class, self.loss_kwargs = loss_class, dict(loss_kwargs or {})
+        self.advantage_class, self.advantage_kwargs = advantage_class, dict(advantage_kwargs or {})
+        self.critic_learning_rate, self.discount_gradient = critic_learning_rate, discount_gradient
+        self.normalize_observations = normalize_observations
+        self.normalize_rewards, self.variance, self.trace = normalize_rewards, variance, trace
+        self.normalize_advantage = normalize_advantage
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+            supported_action_spaces=_ACTION_SPACES,
+        )
+        if _init_setup_model:
+            self._setup_model()
+
+    @abstractmethod
+    def _update(self, rollout: Rollout) -> None:
+        """Improve the policy and the critic on one rollout, and log how that went."""
+
+    def _check_settings(self) -> None:
+        """Refuse bad settings, whether they were given to the constructor or to `load`."""
+        check_settings(self)
+
+    def _coefficients(self) -> dict[str, Any]:
+        """The arguments that every loss takes."""
+        return {
+            "entropy_coeff": self.ent_coef,
+            "critic_coeff": self.vf_coef,
+            "normalize_advantage": self.normalize_advantage,
+        }
+
+    def _setup_model(self) -> None:
+        self._check_settings()
+        with self._seeding():
+            super()._setup_model()
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train as Stable-Baselines3 does. TensorBoard's run is named after the algorithm."""
+        ours = (c.__name__ for c in type(self).__mro__ if c.__module__.startswith("pg_plugins."))
+        name = next(ours) if tb_log_name is None else tb_log_name
+        with self._own_generators():
+            return super().learn(
+                total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar
+            )
+
+    def train(self) -> None:
+        """Update on what the rollout buffer holds now."""
+        policy, rollout = self._trained_policy(), self._latest_rollout()
+        set_mode(policy, True)
+        self._update_learning_rate(policy.optimizer)
+        self._refresh_loss()
+        if rollout.mask is not None and not rollout.mask.any():
+            return
+        with self._own_generators():
+            self._update(rollout)
+        if self.normalize_observations:
+            policy.features_extractor.normalizer.update(rollout.counted_rows())  # type: ignore[operator, union-attr]
+
+        self.logger.record("train/explained_variance", rollout.explained_variance())
+        if "log_std" in policy._parameters and self.variance != "state":
+            std = np.exp(policy.log_std.numpy(force=True))
+            self.logger.record("train/std", float(std.sum()) / std.size)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    @torch.no_grad()
+    def _for_each_step(self, rollout: Rollout, function: Callable[[Any], Tensor]) -> np.ndarray:
+        """A function of batches, over the whole rollout and with the policy as it was to act."""
+        policy, rows = self._trained_policy(), as_tensordict(rollout.rows(), torch.device("cpu"))
+        set_mode(policy, False)
+        results = torch.cat([function(batch.to(self.device)).cpu() for batch in rows.split(1024)])
+        set_mode(policy, True)
+        return results.unflatten(0, rollout.buffer.rewards.shape).numpy()
+
+    def _record(self, history: list[dict[str, float]], names: Mapping[str, str | None]) -> None:
+        """Log each statistic's mean, under the name that `names` gives it or else its own."""
+        for stat in history[0].keys() if history else ():
+            if name := names.get(stat, None if stat in _BUILT_IN_STATS else stat):
+                total = sum([stats[stat] for stats in history])
+                sign = -1 if name == "entropy_loss" else 1
+                self.logger.record(f"train/{name}", sign * total / len(history))
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout overshoots, and a linear schedule would then go below zero.
+        self._current_progress_remaining = max(1.0 - num_timesteps / float(total_timesteps), 0.0)
+
+    def _own_features(self) -> list[str]:
+        features = [name for name, value in self._extensions().items() if value != "fixed"]
+        return [*super()._own_features(), *features]

@@ -1,0 +1,134 @@
+"""Collects a rollout as Stable-Baselines3 does, with the same `locals` for callbacks."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+
+from pg_plugins.functional.returns import episode_step
+from pg_plugins.sb3.generators import OwnGenerators
+from pg_plugins.sb3.horizons import FixedSteps
+from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, set_mode
+from pg_plugins.sb3.policy_calls import PolicyCalls
+from pg_plugins.sb3.predicting import env_actions
+from pg_plugins.sb3.recording import Recording
+from pg_plugins.sb3.rollout import Rollout
+
+
+class Collecting(OwnGenerators, OnPolicyAlgorithm):
+    """Only the actor runs at each step, unless something may need the values there and then."""
+
+    _last_obs: Any
+    _last_episode_starts: Any
+    _episode_steps: np.ndarray | None = None  # each env's t, if the algorithm needs it
+
+    @abstractmethod
+    def _policy_calls(self) -> PolicyCalls: ...
+
+    @abstractmethod
+    def _bootstrap_factor(self) -> float:
+        """What a truncated episode's last reward gains, for each unit of the last state's value."""
+
+    @abstractmethod
+    def _estimate(self, rollout: Rollout, last_values: np.ndarray, horizon: FixedSteps) -> None:
+        """Fill the buffer's advantages and returns."""
+
+    def _horizon(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> FixedSteps:
+        return FixedSteps(env, n_steps)
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+    ) -> bool:
+        assert self._last_obs is not None, "No previous observation was provided"
+        with self._own_generators():
+            return self._collect(env, callback, rollout_buffer, n_rollout_steps)
+
+    def _collect(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+    ) -> bool:
+        set_mode(self._policy_calls().policy, False)
+        horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
+        rollout_buffer.reset()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+
+        calls, n_steps = self._policy_calls(), 0
+        calls.check()
+        recording = Recording(self, rollout_buffer, calls, horizon)
+        silent = is_silent(callback)
+        watched = not (is_passive(callback) and is_stock(rollout_buffer, "add"))
+        with_values = watched or not recording.evaluates_later
+        self._last_obs = recording.checked(self._last_obs)
+
+        while horizon.wants(n_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            if watched:
+                calls = self._policy_calls()
+                calls.check()
+                obs_tensor = obs_as_tensor(self._last_obs, self.device)
+            actions, unsquashed, *evaluation = calls.act(self._last_obs, with_values)
+            if watched:
+                evaluation = values, log_probs = [self._tensor(array) for array in evaluation]
+            clipped_actions = env_actions(calls.policy, self.action_space, actions)
+
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += recording.count(dones)
+            if not silent:
+                callback.update_locals(locals())
+                if not callback.on_step():
+                    # The env has moved on, so a later `learn` must start from where it is now.
+                    starts = [*rollout_buffer.episode_starts[:n_steps], self._last_episode_starts]
+                    self._count_episode_steps(np.array(starts))
+                    self._last_obs, self._last_episode_starts = new_obs, recording.starts(dones)
+                    return False
+
+            self._update_info_buffer(recording.counted_infos(infos), dones)
+            n_steps += 1
+            if True in dones.tolist():
+                recording.bootstrap(self._policy_calls(), rewards, dones, infos)
+            recording.add(actions, unsquashed, rewards, evaluation)
+            self._last_obs = recording.checked(new_obs, actions)
+            self._last_episode_starts = recording.starts(dones)
+
+        if watched:
+            calls = self._policy_calls()
+            calls.check()
+        last_values = calls.values(*calls.parts(self._last_obs))
+        self._estimate(recording.finish(calls, with_values), last_values, horizon)
+        if not silent:
+            if not watched:  # what SB3's last step leaves in `locals`
+                obs_tensor = obs_as_tensor(recording.latest_observation(), self.device)
+                log_probs = self._tensor(rollout_buffer.log_probs[n_steps - 1].copy())
+            values = self._tensor(last_values[:, None])
+            callback.update_locals(locals())
+            callback.on_rollout_end()
+        return True
+
+    def _count_episode_steps(self, starts: np.ndarray) -> np.ndarray:
+        """The index of each step within its episode, counted on from the steps before these."""
+        first = torch.from_numpy(starts != 0)
+        carried = self._episode_steps
+        if carried is None or carried.shape != starts.shape[1:]:
+            carried = np.zeros(starts.shape[1:], dtype=np.int64)
+        steps = episode_step(first.roll(-1, 0), torch.from_numpy(carried) * ~first[0]).numpy()
+        self._episode_steps = steps[-1] + 1
+        return steps
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)

@@ -1,0 +1,74 @@
+"""Runs a TorchRL value estimator on a rollout, traced, and puts its results in the buffer."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.utils import NestedKey
+from torch import Tensor
+from torchrl.objectives.value import ValueEstimatorBase
+
+from pg_plugins.sb3.policy_calls import SCRATCH
+from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, padded_size
+from pg_plugins.tracing import Traced
+
+
+class Estimation:
+    """The estimator is shown the values from collection, and so does not call the critic again."""
+
+    def __init__(self, estimator: ValueEstimatorBase, device: torch.device, trace: bool) -> None:
+        self.estimator = estimator
+        self._guard = self.latest = Traced(
+            tuple, [estimator], ignored=SCRATCH, device=device, enabled=trace
+        )
+        self._functions: dict[Hashable, Traced] = {}
+
+    def __call__(self, rollout: Rollout, last_values: np.ndarray, more: Arrays, pad: bool) -> None:
+        """`more` has the `"reward"` and `"done"` of each step, and may have other entries.
+
+        With `pad`, masked steps round the length up.
+        """
+        buffer = rollout.buffer
+        next_values = np.concatenate([buffer.values[1:], last_values[None]])
+        terminated = more["done"].copy()
+        for at, value in rollout.truncations.items():
+            next_values[at], terminated[at] = value, False
+        inputs = rollout.observations() | more
+        inputs["action"], inputs["action_log_prob"] = buffer.actions, buffer.log_probs
+        inputs["state_value"], inputs["next", "state_value"] = buffer.values, next_values
+        inputs["terminated"] = terminated
+        if rollout.mask is not None:
+            inputs[MASK] = rollout.mask
+        steps = len(next_values)
+        if pad:
+            times = np.arange(padded_size(steps))
+            inputs = {key: x.take(times, 0, mode="clip") for key, x in inputs.items()}
+            inputs[MASK][steps:] = False
+        advantages, returns = self._call(inputs)
+        buffer.advantages, buffer.returns = advantages[:steps], returns[:steps]
+
+    def _call(self, inputs: Arrays) -> list[np.ndarray]:
+        keys = tuple(inputs)
+        if keys not in self._functions:
+            self._functions[keys] = self._guard.alongside(partial(self._estimate, keys))
+        self.latest = self._functions[keys]
+        attributes = vars(self.estimator)
+        critic, attributes["value_network"] = attributes["value_network"], None
+        try:
+            return self.latest(*inputs.values())
+        finally:
+            attributes["value_network"] = critic
+
+    def _estimate(self, keys: Sequence[NestedKey], *tensors: Tensor) -> list[Tensor]:
+        steps, envs = tensors[0].shape[:2]
+        batch = TensorDict({}, [envs, steps], names=[None, "time"])
+        for key, tensor in zip(keys, tensors, strict=True):
+            # TorchRL has time last, and a trailing axis on each step's numbers.
+            is_number = tensor.ndim == 2 and key not in ("action_log_prob", MASK)
+            key = ("next", key) if key in ("reward", "done", "terminated") else key
+            batch[key] = tensor.transpose(0, 1)[..., None] if is_number else tensor.transpose(0, 1)
+        batch = self.estimator(batch)
+        outputs = (batch[key] for key in ("advantage", "value_target"))
+        return [output.reshape(envs, steps).T.float() for output in outputs]

@@ -1,0 +1,87 @@
+"""Gives a model random numbers of its own, so that nothing else in the process alters its run."""
+
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+_AS_THEY_ARE = nullcontext()
+
+
+class OwnGenerators(BaseAlgorithm):
+    """While a seeded or loaded model learns, the global generators hold its own states.
+
+    So sampling, shuffling, dropout and an env that uses `np.random` all draw what they would in
+    Stable-Baselines3 with that seed, and a checkpoint holds it all.
+    """
+
+    _generator_states: dict[str, Any] | None = None
+    _drawing = False
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._generator_states = self._read_generators()
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        kept = self._generator_states
+        if kept is None or self._drawing:
+            self._generator_states = self._read_generators()
+        try:
+            super().save(*args, **kwargs)
+        finally:
+            self._generator_states = kept
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_drawing"]
+
+    @contextmanager
+    def _seeding(self) -> Iterator[None]:
+        """Surrounds building the model. Loaded states outlast it, unless the seed is a new one."""
+        loaded = self._generator_states
+        yield
+        if loaded is not None and self.seed in (loaded["seed"], None):
+            self._generator_states = loaded
+        elif self.seed is not None:
+            self._generator_states = self._read_generators()
+
+    def _own_generators(self) -> AbstractContextManager[None]:
+        if self._drawing or self._generator_states is None:
+            return _AS_THEY_ARE
+        return self._swapped(self._generator_states)
+
+    @contextmanager
+    def _swapped(self, states: dict[str, Any]) -> Iterator[None]:
+        outside = self._read_generators()
+        self._write_generators(states)
+        self._drawing = True
+        try:
+            yield
+        finally:
+            self._drawing = False
+            self._generator_states = self._read_generators()
+            self._write_generators(outside)
+
+    def _read_generators(self) -> dict[str, Any]:
+        states = {
+            "seed": self.seed,
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "cpu": torch.get_rng_state().numpy(),
+        }
+        if self.device.type != "cpu":
+            module = torch.get_device_module(self.device)
+            states[self.device.type] = module.get_rng_state(self.device).numpy()
+        return states
+
+    def _write_generators(self, states: dict[str, Any]) -> None:
+        random.setstate(states["python"])
+        np.random.set_state(states["numpy"])
+        torch.set_rng_state(torch.tensor(states["cpu"]))
+        if self.device.type != "cpu" and self.device.type in states:
+            state = torch.tensor(states[self.device.type])
+            torch.get_device_module(self.device).set_rng_state(state, self.device)

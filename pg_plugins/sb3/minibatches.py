@@ -1,0 +1,62 @@
+"""Feeds a rollout to a gradient step, one minibatch at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from pg_plugins.optim import GradientStep
+from pg_plugins.optim.gradient_step import Stats
+from pg_plugins.sb3.inspection import is_stock
+from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, padded_size
+
+
+class Minibatches:
+    """Iterate for one epoch's gradients. Call `step.apply()` for each that should count.
+
+    A `batch_size` of None makes the whole rollout one batch.
+    """
+
+    def __init__(self, step: GradientStep, rollout: Rollout, batch_size: int | None) -> None:
+        self._step, self._rollout, self._batch_size = step, rollout, batch_size
+        self._data = rollout.rows()
+
+    def __iter__(self) -> Iterator[Stats]:
+        rollout, step, data = self._rollout, self._step, self._data
+        if not (is_stock(rollout.buffer, "get") and is_stock(rollout.buffer, "_get_samples")):
+            yield from map(step.gradient, self._from_custom_buffer())
+        elif self._batch_size is None and rollout.mask is None:
+            yield step.gradient(data)
+        else:
+            rows, gradient = rollout.shuffled_rows(), step.over_rows(data)
+            size = self._batch_size or len(rows)
+            for start in range(0, len(rows), size):
+                batch = rows[start : start + size]
+                regular = rollout.mask is None or len(batch) == self._batch_size
+                yield gradient(batch) if regular else step.gradient(self._padded(batch))
+
+    def _padded(self, rows: np.ndarray) -> Arrays:
+        """A batch whose size differs from rollout to rollout, with masked repeats at its end."""
+        if any(isinstance(module, _BatchNorm) for module in self._step.loss_module.modules()):
+            return {key: array[rows] for key, array in self._data.items()}
+        size = padded_size(len(rows))
+        batch = {key: array[np.resize(rows, size)] for key, array in self._data.items()}
+        return batch | {MASK: np.arange(size) < len(rows)}
+
+    def _from_custom_buffer(self) -> Iterator[Arrays]:
+        rollout = self._rollout
+        extras = rollout.extras.keys() - {"unsquashed_action"}
+        if needed := [*extras, *([] if rollout.mask is None else ["mask of steps"])]:
+            raise ValueError(
+                f"{type(rollout.buffer).__name__} draws its own minibatches, which lack the "
+                f"{needed[0]} that this model needs. Use a buffer with the stock `get`."
+            )
+        for sample in rollout.buffer.get(self._batch_size):
+            seen: Any = sample.observations
+            parts = seen.items() if isinstance(seen, dict) else ()
+            batch = {("observation", key): x for key, x in parts} or {"observation": seen}
+            batch |= {"action": sample.actions, "action_log_prob": sample.old_log_prob}
+            batch |= {"state_value": sample.old_values, "advantage": sample.advantages}
+            batch["value_target"] = sample.returns
+            yield {key: x.numpy(force=True) for key, x in batch.items()}

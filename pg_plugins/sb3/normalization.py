@@ -1,0 +1,110 @@
+"""Running normalisation of observations, inside the policy, and of rewards."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import Tensor, nn
+
+from pg_plugins.functional.returns import forward_scan
+
+CLIP = 10.0
+EPSILON = 1e-8
+
+
+class Standardizer(nn.Module):
+    """``clip((x - mean) / std, -10, 10)``, with the statistics of all that `update` has seen."""
+
+    row_wise = True
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        # The first rollout replaces these. They count for nothing beside data of any scale.
+        for name, value in {"mean": np.zeros(shape), "var": np.ones(shape), "count": 0.0}.items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.shift) * self.scale).clamp(-CLIP, CLIP)  # type: ignore[operator]
+
+    def update(self, rows: np.ndarray) -> None:
+        moments = RunningMeanStd()
+        moments.mean, moments.var = self.mean.numpy(force=True), self.var.numpy(force=True)
+        moments.count = self.count.item()
+        moments.update_from_moments(
+            rows.mean(0, dtype=np.float64), rows.var(0, dtype=np.float64), len(rows)
+        )
+        new = vars(moments) | {"shift": moments.mean, "scale": (moments.var + EPSILON) ** -0.5}
+        for name, buffer in self.named_buffers():
+            buffer.copy_(torch.as_tensor(new[name], dtype=torch.float64))
+
+
+class ObservationNormalizer(nn.Module):
+    """Standardises every Box of an observation that is not an image."""
+
+    row_wise = True
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        parts: dict[Any, Any] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        self._keys = [
+            key
+            for key, part in parts.items()
+            if isinstance(part, spaces.Box) and not is_image_space(part)
+        ]
+        self.parts = nn.Sequential(*(Standardizer(parts[key].shape) for key in self._keys))
+
+    def forward(self, observation: Any) -> Any:
+        for key, part in zip(self._keys, self.parts, strict=True):
+            if key is None:
+                return part(observation)
+            observation = observation | {key: part(observation[key])}
+        return observation
+
+    def update(self, observations: dict[Any, np.ndarray]) -> None:
+        """`observations` has rows under the keys that a rollout gives them."""
+        for key, part in zip(self._keys, self.parts, strict=True):
+            part.update(observations["observation" if key is None else ("observation", key)])  # type: ignore[operator]
+
+
+class Normalized(BaseFeaturesExtractor):
+    """An extractor that sees normalised observations."""
+
+    row_wise = True
+
+    def __init__(self, normalizer: ObservationNormalizer, extractor: BaseFeaturesExtractor) -> None:
+        super().__init__(extractor._observation_space, extractor.features_dim)
+        self.normalizer, self.extractor = normalizer, extractor
+
+    def forward(self, observation: Any) -> Tensor:
+        return self.extractor(self.normalizer(observation))
+
+
+def normalize_rewards(
+    state: dict[str, Any],
+    rewards: np.ndarray,
+    starts: np.ndarray,
+    mask: np.ndarray | None,
+    gamma: float,
+) -> np.ndarray:
+    """Divide `[steps, envs]` rewards by the spread of the discounted return so far, and clip them.
+
+    `state` carries that spread, and each env's running return, from rollout to rollout.
+    """
+    moments = state.setdefault("moments", RunningMeanStd())
+    terms, decay = rewards.astype(np.float64), gamma * (starts == 0)
+    if len(carried := state.get("returns", ())) == rewards.shape[1]:
+        terms[0] += decay[0] * carried
+    returns = forward_scan(torch.from_numpy(terms), torch.from_numpy(decay)).numpy()
+    state["returns"] = returns[-1].copy()
+    if len(counted := returns.ravel() if mask is None else returns[mask]):
+        moments.update(counted)
+    return (rewards / np.sqrt(moments.var + EPSILON)).clip(-CLIP, CLIP).astype(np.float32)

@@ -1,0 +1,179 @@
+"""Every call of a policy without gradients, traced: arrays in, arrays out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, no_grad
+
+from pg_plugins.sb3.inspection import is_row_wise, set_mode, squashes_exactly
+from pg_plugins.sb3.views import exact_log_prob, policy_actions
+from pg_plugins.tracing import Traced, threads_for
+
+Observation = np.ndarray | dict[str, np.ndarray]
+
+_NOISE = ("exploration_mat", "exploration_matrices")
+# What SB3's distribution objects overwrite at every call, and the noise, which is an input.
+SCRATCH = frozenset({"distribution", "_latent_sde", "weights_dist", "unsquashed", *_NOISE})
+_ROWS_AT_ONCE = 1024
+
+
+class PolicyCalls:
+    """Call `check` whenever other code may have changed the policy.
+
+    With `unsquashed`, a squashed action's log-probability is exact, and needs that form of it.
+    """
+
+    def __init__(self, policy: ActorCriticPolicy, trace: bool, unsquashed: bool) -> None:
+        self.policy, self._trace, self._keeps_unsquashed = policy, trace, unsquashed
+        space = policy.observation_space
+        self._keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
+        traced = partial(Traced, ignored=SCRATCH, device=policy.device, enabled=trace)
+        self.forward = self.latest = traced(self._forward, [policy])
+        self._act = self.forward.alongside(self._action_alone)
+        self._values = self.forward.alongside(self._value)
+        self._evaluate = self.forward.alongside(self._evaluation)
+        prepare = partial(set_mode, policy, False)
+        self._sample = traced(partial(self._prediction, False), [policy], prepare=prepare)
+        self._mode = self.latest_prediction = self._sample.alongside(
+            partial(self._prediction, True)
+        )
+        self._noise_tensors: list[Tensor] = []
+        self._noise_arrays: list[np.ndarray] = []
+        self._inspect()
+
+    def check(self) -> None:
+        if not self.forward.check():
+            self._inspect()
+
+    def act(self, observation: Observation, with_values: bool) -> list[Any]:
+        """Actions, their unsquashed forms or None, and then values and log-probabilities."""
+        traced = self.latest = self.forward if with_values else self._act
+        return self._with_noise(traced.unchecked, observation)
+
+    def predict(self, observation: Observation, deterministic: bool) -> np.ndarray:
+        traced = self.latest_prediction = self._mode if deterministic else self._sample
+        return self._with_noise(traced, observation)[0]
+
+    def values(self, *parts: np.ndarray) -> np.ndarray:
+        return self._values.unchecked(*parts)[0]
+
+    def evaluate(self, *rows: np.ndarray) -> Sequence[np.ndarray]:
+        """Values and log-probabilities, from rows of observations, actions and unsquashed ones."""
+        count = len(rows[0])
+        with threads_for(min(count, _ROWS_AT_ONCE) * self._size):
+            if count <= _ROWS_AT_ONCE:
+                return self._evaluate.unchecked(*rows)
+            chunks = [
+                self._evaluate.unchecked(*(array[start : start + _ROWS_AT_ONCE] for array in rows))
+                for start in range(0, count, _ROWS_AT_ONCE)
+            ]
+        return [np.concatenate(outputs) for outputs in zip(*chunks, strict=True)]
+
+    def parts(self, observation: Any) -> Sequence[np.ndarray]:
+        return (observation,) if self._keys is None else [observation[key] for key in self._keys]
+
+    def _inspect(self) -> None:
+        self.row_wise = self._trace and is_row_wise(self.policy)
+        self._squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
+        self._size = sum(parameter.numel() for parameter in self.policy.parameters())
+
+    def _with_noise(self, call: Any, observation: Observation) -> list[Any]:
+        distribution, inputs = self.policy.action_dist, self.parts(observation)
+        if isinstance(distribution, StateDependentNoiseDistribution):
+            inputs = [*inputs, *self._noise(distribution)]
+        distribution.distribution = _OnDemand(self.policy, observation)  # type: ignore[assignment]
+        return call(*inputs)
+
+    def _noise(self, distribution: Any) -> list[np.ndarray]:
+        tensors = [getattr(distribution, name) for name in _NOISE]
+        if list(map(id, tensors)) != list(map(id, self._noise_tensors)):
+            self._noise_tensors = tensors
+            self._noise_arrays = [tensor.numpy(force=True) for tensor in tensors]
+        return self._noise_arrays
+
+    def _split(self, tensors: Sequence[Tensor]) -> tuple[PyTorchObs, Sequence[Tensor]]:
+        if self._keys is None:
+            return tensors[0], tensors[1:]
+        return dict(zip(self._keys, tensors, strict=False)), tensors[len(self._keys) :]
+
+    @contextmanager
+    def _observing(self, tensors: Sequence[Tensor]) -> Iterator[PyTorchObs]:
+        """The observation among `tensors`, while the policy explores with the noise after it."""
+        observation, noise = self._split(tensors)
+        state, given = vars(self.policy.action_dist), dict(zip(_NOISE, noise, strict=False))
+        own = {name: state[name] for name in given}
+        state.update(given)
+        try:
+            yield observation
+        finally:
+            # A policy that has drawn new noise keeps it.
+            state.update({name: own[name] for name in given if state[name] is given[name]})
+
+    def _forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        with self._observing(tensors) as observation:
+            actions, values, log_probs = self.policy(observation)
+            if not self._squashes:
+                return actions, None, values, log_probs
+            unsquashed = _unsquashed(self.policy.action_dist)
+        return actions, unsquashed, values, exact_log_prob(self.policy, unsquashed)
+
+    def _action_alone(self, *tensors: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._forward(*tensors)[:2]
+
+    def _prediction(self, deterministic: bool, *tensors: Tensor) -> tuple[Tensor]:
+        with self._observing(tensors) as observation:
+            actions = self.policy._predict(observation, deterministic=deterministic)
+        return (actions.reshape((-1, *self.policy.action_space.shape)),)  # type: ignore[misc]
+
+    def _value(self, *tensors: Tensor) -> tuple[Tensor]:
+        return (self.policy.predict_values(self._split(tensors)[0]).flatten(),)
+
+    def _evaluation(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        observation, (actions, *unsquashed) = self._split(tensors)
+        policy = self.policy
+        values, log_probs, _ = policy.evaluate_actions(observation, policy_actions(policy, actions))
+        return values.flatten(), exact_log_prob(policy, *unsquashed) if unsquashed else log_probs
+
+
+def _unsquashed(action_dist: Any) -> Tensor:
+    """The latest sample, as it was before the squashing."""
+    if isinstance(action_dist, StateDependentNoiseDistribution):
+        return action_dist.distribution.mean + action_dist.get_noise(action_dist._latent_sde)
+    return action_dist.unsquashed
+
+
+class _OnDemand:
+    """Stands for `policy.action_dist.distribution`, which a replay does not build."""
+
+    __slots__ = ("_observation", "_policy", "_real")
+
+    def __init__(self, policy: ActorCriticPolicy, observation: Observation) -> None:
+        self._policy, self._observation, self._real = policy, observation, None
+
+    def _built(self) -> Any:
+        if self._real is None:
+            with no_grad():
+                observation, _ = self._policy.obs_to_tensor(self._observation)
+                self._real = self._policy.get_distribution(observation).distribution  # type: ignore[assignment]
+        return self._real
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._built(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._built()[index]
+
+    def __len__(self) -> int:
+        return len(self._built())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(None), ()

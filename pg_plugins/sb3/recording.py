@@ -1,0 +1,163 @@
+"""Writes the steps of one rollout into the buffer, and refuses numbers that are not finite."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+
+from pg_plugins.sb3.horizons import FixedSteps
+from pg_plugins.sb3.inspection import is_stock
+from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
+from pg_plugins.sb3.predicting import is_finite
+from pg_plugins.sb3.rollout import Rollout, flat
+
+if TYPE_CHECKING:
+    from pg_plugins.sb3.collecting import Collecting
+
+_MAX_ENVS_EVALUATED_LATER = 32  # with more, a step is a large enough batch by itself
+_PLAIN_FLOATS = (np.float32, np.float64)
+
+
+class Recording:
+    def __init__(
+        self, model: "Collecting", buffer: RolloutBuffer, calls: PolicyCalls, horizon: FixedSteps
+    ) -> None:
+        self._model, self.buffer, self._horizon = model, buffer, horizon
+        self._stock_add = is_stock(buffer, "add")
+        self._is_dict = isinstance(buffer.observations, dict)
+        self._first_step, self._n_envs = model.num_timesteps, buffer.n_envs
+        self.masks: list[np.ndarray] = []
+        self._transitions: np.ndarray | None = None
+        self._unsquashed: list[np.ndarray] = []
+        self._truncations: dict[tuple[int, int], float] = {}
+        exact = buffer.actions.dtype in _PLAIN_FLOATS or type(model.action_space) is not spaces.Box
+        few = self._n_envs <= _MAX_ENVS_EVALUATED_LATER and not horizon.varies
+        self.evaluates_later = calls.row_wise and self._stock_add and exact and few
+
+    def count(self, dones: np.ndarray) -> int:
+        """How many transitions the latest step made."""
+        if not self._horizon.masks:
+            return self._n_envs
+        self._transitions = self._horizon.transitions()
+        self.masks.append(self._horizon.counted(self._transitions, dones))
+        return int(np.count_nonzero(self._transitions))
+
+    def counted_infos(self, infos: Sequence[dict[str, Any]]) -> Any:
+        if not self.masks:
+            return infos
+        return [info if counts else {} for info, counts in zip(infos, self.masks[-1], strict=True)]
+
+    def starts(self, dones: np.ndarray) -> np.ndarray:
+        """The envs whose next step continues no episode."""
+        return dones.copy() if self._transitions is None else dones | ~self._transitions
+
+    def checked(self, observation: Any, actions: np.ndarray | None = None) -> Observation:
+        """A copy of an observation, since an env may write the next one over it."""
+        if not self._is_dict:
+            if not is_finite(observation):
+                self._refuse("observation", observation, actions)
+            return observation.copy()
+        for key, part in observation.items():
+            if not is_finite(part):
+                self._refuse(f"observation {key!r}", part, actions)
+        return {key: part.copy() for key, part in observation.items()}
+
+    def bootstrap(
+        self, calls: PolicyCalls, rewards: np.ndarray, dones: np.ndarray, infos: Sequence[Any]
+    ) -> None:
+        """Add the last state's discounted value to the reward of each truncated episode."""
+        for env in np.flatnonzero(dones).tolist():
+            final = infos[env].get("terminal_observation")
+            if final is None or not infos[env].get("TimeLimit.truncated", False):
+                continue
+            calls.check()
+            observation: Any = calls.policy.obs_to_tensor(final)[0]
+            parts = [part.numpy(force=True) for part in calls.parts(observation)]
+            if not all(map(is_finite, parts)):
+                raise _not_finite("final observation", env, self._model.num_timesteps)
+            value = self._truncations[self.buffer.pos, env] = calls.values(*parts)[0]
+            rewards[env] += self._model._bootstrap_factor() * value
+
+    def add(
+        self,
+        actions: np.ndarray,
+        unsquashed: np.ndarray | None,
+        rewards: np.ndarray,
+        evaluation: Sequence[Any],
+    ) -> None:
+        """Write a step. `evaluation` is its values and log-probabilities, if they are known."""
+        model, buffer, at = self._model, self.buffer, self.buffer.pos
+        if unsquashed is not None:
+            self._unsquashed.append(unsquashed)
+        if not self._stock_add:
+            actions = actions.reshape(-1, 1) if actions.ndim == 1 else actions
+            buffer.add(model._last_obs, actions, rewards, model._last_episode_starts, *evaluation)
+            return
+        if self._is_dict:
+            for key, rows in buffer.observations.items():  # type: ignore[attr-defined]
+                rows[at] = model._last_obs[key].reshape(rows.shape[1:])
+        else:
+            buffer.observations[at] = model._last_obs.reshape(buffer.observations.shape[1:])
+        buffer.actions[at] = actions.reshape(self._n_envs, -1)
+        buffer.rewards[at] = rewards
+        buffer.episode_starts[at] = model._last_episode_starts
+        if evaluation:
+            values, log_probs = (
+                x if type(x) is np.ndarray else x.cpu().numpy() for x in evaluation
+            )
+            buffer.values[at], buffer.log_probs[at] = values.ravel(), log_probs
+        buffer.pos = at + 1
+        buffer.full = buffer.pos == buffer.buffer_size
+
+    def finish(self, calls: PolicyCalls, has_values: bool) -> Rollout:
+        buffer = self.buffer
+        self._horizon.finish(buffer)
+        rollout = Rollout(buffer, truncations=self._truncations)
+        if self.masks:
+            rollout.mask = np.stack(self.masks)
+            buffer.rewards[~rollout.mask] = 0
+        if self._unsquashed:
+            rollout.extras["unsquashed_action"] = np.stack(self._unsquashed)
+        if self.evaluates_later:
+            self._evaluate(calls, rollout, has_values)
+        self._require_finite(value=buffer.values, reward=buffer.rewards, log_prob=buffer.log_probs)
+        return rollout
+
+    def latest_observation(self) -> Observation:
+        rows, at, like = self.buffer.observations, self.buffer.pos - 1, self._model._last_obs
+        if isinstance(rows, dict):
+            return {key: part[at].reshape(like[key].shape) for key, part in rows.items()}
+        return rows[at].reshape(like.shape)
+
+    def _require_finite(self, **quantities: np.ndarray) -> None:
+        for name, array in quantities.items():
+            if not is_finite(array):
+                step, env = np.argwhere(~np.isfinite(array))[0]
+                raise _not_finite(name, env, self._first_step + (step + 1) * self._n_envs)
+
+    def _evaluate(self, calls: PolicyCalls, rollout: Rollout, has_values: bool) -> None:
+        buffer = self.buffer
+        inputs = (*calls.parts(buffer.observations), buffer.actions, *rollout.extras.values())
+        results = calls.evaluate(*map(flat, inputs))
+        for stored, result in zip((buffer.values, buffer.log_probs), results, strict=True):
+            result = result.reshape(stored.shape)
+            # The two ways differ in rounding, and a callback that only watches must not change
+            # the run. So a step keeps its own number only where a callback has changed something.
+            same = np.abs(result - stored) <= 1e-5 * (1 + np.abs(stored)) if has_values else True
+            np.copyto(stored, result, where=same)
+
+    def _refuse(self, quantity: str, array: np.ndarray, actions: np.ndarray | None) -> None:
+        if actions is not None and not is_finite(actions):
+            quantity, array = "action that the policy chose", actions
+        self._model._last_obs = None  # so that the next `learn` resets the env
+        env = np.argwhere(~np.isfinite(array))[0, 0]
+        raise _not_finite(quantity, env, self._model.num_timesteps)
+
+
+def _not_finite(quantity: str, env: int, step: int) -> ValueError:
+    return ValueError(
+        f"The {quantity} is NaN or infinite in env {env} at step {step}. "
+        "The weights are those of the last update."
+    )

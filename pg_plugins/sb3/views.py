@@ -1,0 +1,150 @@
+"""A Stable-Baselines3 policy as TorchRL modules, which share its parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModule, dispatch
+from tensordict.nn.probabilistic import interaction_type
+from tensordict.utils import NestedKey
+from torch import Tensor
+from torch import distributions as D
+
+from pg_plugins.functional.distributions import Product, squashed_log_prob
+
+
+def observation_keys(space: spaces.Space) -> list[NestedKey]:
+    """Where a tensordict holds an observation: one entry, or one for each key of a Dict."""
+    if isinstance(space, spaces.Dict):
+        return [("observation", key) for key in space.spaces]
+    return ["observation"]
+
+
+class _View(TensorDictModule):
+    module: ActorCriticPolicy
+
+    def __init__(
+        self, policy: ActorCriticPolicy, out_keys: Sequence[str], also: Sequence[str] = ()
+    ) -> None:
+        super().__init__(policy, [*observation_keys(policy.observation_space), *also], out_keys)
+
+    def _observations(self, batch: TensorDictBase) -> PyTorchObs:
+        observation = batch["observation"]
+        if isinstance(observation, Tensor):
+            return _rows(observation, batch)
+        return {key: _rows(part, batch) for key, part in observation.items()}
+
+    def _actions(self, action: Tensor, batch: TensorDictBase) -> Tensor:
+        return policy_actions(self.module, _rows(action, batch))
+
+
+class CriticView(_View):
+    """Reads ``"observation"`` and writes ``"state_value"``."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        super().__init__(policy, ["state_value"])
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = self.module.predict_values(self._observations(tensordict))
+        return tensordict.set("state_value", values.reshape(*tensordict.shape, 1))
+
+
+class QView(_View):
+    """Reads ``"observation"`` and ``"action"``, and writes ``"state_action_value"``."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        super().__init__(policy, ["state_action_value"], also=["action"])
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = self._actions(tensordict["action"], tensordict)
+        values = self.module.predict_q(self._observations(tensordict), actions)  # type: ignore[operator]
+        return tensordict.set("state_action_value", values.reshape(*tensordict.shape, 1))
+
+
+class ActorView(_View):
+    """Reads ``"observation"``, and writes ``"action"`` and ``"action_log_prob"``.
+
+    It samples, unless TorchRL's exploration type says otherwise. Actions are not clipped.
+    """
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        super().__init__(policy, ["action", "action_log_prob"])
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        deterministic = interaction_type() not in (None, InteractionType.RANDOM)
+        action, _, log_prob = self.module(self._observations(tensordict), deterministic)
+        tensordict.set("action", action.reshape((*tensordict.shape, *action.shape[1:])))
+        return tensordict.set("action_log_prob", log_prob.reshape(tensordict.shape))
+
+    def get_dist(self, tensordict: TensorDictBase) -> D.Distribution:
+        """A new torch distribution of flat actions, which later calls leave alone."""
+        distribution = self.module.get_distribution(self._observations(tensordict))
+        return as_torch(distribution, tensordict.shape)
+
+    def evaluate_with(
+        self, critic: Any, batch: TensorDictBase, action: Tensor, unsquashed: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Log-probabilities, entropies and the critic's values, by ``evaluate_actions``."""
+        policy, observations = self.module, self._observations(batch)
+        values, log_prob, entropy = policy.evaluate_actions(
+            observations, self._actions(action, batch)
+        )
+        if unsquashed is not None:
+            log_prob = exact_log_prob(policy, _rows(unsquashed, batch))
+        own = type(critic) is CriticView and critic.module is policy
+        if critic is not None and (not own or critic._forward_hooks or critic._forward_pre_hooks):
+            values = critic(batch.copy())["state_value"]
+        entropy = None if entropy is None else entropy.reshape(batch.shape)
+        return log_prob.reshape(batch.shape), entropy, None if critic is None else values
+
+
+def policy_actions(policy: ActorCriticPolicy, actions: Tensor) -> Tensor:
+    """A buffer's rows of actions, as ``evaluate_actions`` takes them."""
+    if isinstance(policy.action_space, spaces.Discrete):
+        return actions.long().flatten()
+    return actions.float().reshape(len(actions), -1)
+
+
+def exact_log_prob(policy: ActorCriticPolicy, unsquashed: Tensor) -> Tensor:
+    """The log-probability of squashed actions, under the policy's latest distribution."""
+    return squashed_log_prob(as_torch(policy.action_dist, unsquashed.shape[:1]), unsquashed)
+
+
+def as_torch(action_dist: Any, batch: Sequence[int]) -> D.Distribution:
+    """The torch distribution that one of SB3's now stands for."""
+    inner = action_dist.distribution
+    if isinstance(inner, list):
+        return Product([_reshaped(part, batch) for part in inner])
+    inner = _reshaped(inner, batch)
+    inner = D.Independent(inner, len(inner.batch_shape) - len(batch), validate_args=False)
+    squashed = isinstance(action_dist, SquashedDiagGaussianDistribution)
+    if squashed or getattr(action_dist, "bijector", None) is not None:
+        return D.TransformedDistribution(inner, D.TanhTransform(), validate_args=False)
+    return inner if inner.reinterpreted_batch_ndims else inner.base_dist
+
+
+def _reshaped(distribution: Any, batch: Sequence[int]) -> Any:
+    """`distribution`, with its leading axis unfolded into `batch`."""
+    if len(batch) == 1:
+        return distribution
+    if isinstance(distribution, D.Independent):
+        base = _reshaped(distribution.base_dist, batch)
+        return D.Independent(base, distribution.reinterpreted_batch_ndims)
+    if isinstance(distribution, D.TransformedDistribution):
+        base = _reshaped(distribution.base_dist, batch)
+        return D.TransformedDistribution(base, distribution.transforms, validate_args=False)
+    names = ["logits"] if hasattr(distribution, "logits") else distribution.arg_constraints
+    tensors = {name: getattr(distribution, name) for name in names}
+    return type(distribution)(**{k: x.reshape(*batch, *x.shape[1:]) for k, x in tensors.items()})
+
+
+def _rows(tensor: Tensor, batch: TensorDictBase) -> Tensor:
+    return torch.reshape(tensor, (-1, *tensor.shape[batch.ndim :]))
