@@ -12,6 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
+from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
 from pg_plugins.tracing import Traced, threads_for
@@ -194,8 +195,8 @@ def _layout(parameters: Sequence[Tensor]) -> list[Hashable]:
     return [(id(p), p.shape, p.dtype, p.device) for p in parameters]
 
 
-def _overflow(cause: str) -> ValueError:
-    return ValueError(
+def _overflow(cause: str) -> NotFinite:
+    return NotFinite(
         f"The update overflowed: {cause}. The weights are as they were before it. "
         "Lower the learning rate, or scale down the rewards or observations."
     )

@@ -15,9 +15,8 @@ MAX_TRACED_BATCH = 256  # past this, torch is as fast, and each new size would c
 def predict(calls: PolicyCalls, observation: Any, deterministic: bool) -> np.ndarray | None:
     """What `policy.predict` gives, or None where that must be called itself."""
     policy = calls.policy
-    if isinstance(observation, tuple) and len(observation) == 2:  # SB3 explains this mistake
-        if isinstance(observation[1], dict):
-            return None
+    if type(observation) is tuple and len(observation) == 2 and isinstance(observation[1], dict):
+        return None  # what Gymnasium's `reset` returns: SB3 explains the mistake
     batch, is_batch = _as_batch(policy, observation)
     parts = calls.parts(batch)
     for part in parts:

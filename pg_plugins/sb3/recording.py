@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from pg_plugins.functional.errors import NotFinite
 from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
@@ -156,8 +157,8 @@ class Recording:
         raise _not_finite(quantity, env, self._model.num_timesteps)
 
 
-def _not_finite(quantity: str, env: int, step: int) -> ValueError:
-    return ValueError(
+def _not_finite(quantity: str, env: int, step: int) -> NotFinite:
+    return NotFinite(
         f"The {quantity} is NaN or infinite in env {env} at step {step}. "
         "The weights are those of the last update."
     )

@@ -7,6 +7,8 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
+from pg_plugins.functional.errors import NotFinite
+
 
 def maximum(x: ndarray, y: ndarray, out: ndarray) -> None:
     np.maximum(x, y, out=out)
@@ -37,7 +39,7 @@ def best(scores: ndarray, axis: int, out: ndarray) -> None:
     """The argmax of logits. Like a torch distribution, it refuses NaN."""
     flat = scores.ravel()
     if not flat.dot(flat) >= 0:
-        raise ValueError("The logits of a categorical distribution contain NaN.")
+        raise NotFinite("The logits of a categorical distribution contain NaN.")
     scores.argmax(axis, out)
 
 
