@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         print(f"Interrupted: {stop}" if str(stop) else "Interrupted", file=sys.stderr)
         return getattr(stop, "status", 128 + signal.SIGINT)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         if arguments.traceback:
             raise
         print(f"{_PROGRAM}: error:", *_describe(error).split(), file=sys.stderr)

@@ -42,9 +42,8 @@ def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
     try:
         return algorithm(policy, env, seed=settings.seed, **arguments)
     except Exception as error:
-        # The constructor is the judge of which names exist; we only suggest what was meant.
-        known = [*_defaults(algorithm), *RUN_KEYS]
-        hints = _suggestions((name for name in arguments if name in str(error)), known)
+        unknown = arguments.keys() - _defaults(algorithm)
+        hints = _run_key_hints(name for name in unknown if repr(name) in str(error))
         raise ValueError(f"cannot build {algorithm.__name__}: {error}{hints}") from error
 
 
@@ -52,7 +51,10 @@ def load_model(
     path: Path, settings: Settings, env: VecEnv, trust: bool = False
 ) -> OnPolicyAlgorithm:
     device = settings.arguments.get("device", "auto")
-    return algorithm_class(settings).load(path, env, device, trust=trust)
+    try:
+        return algorithm_class(settings).load(path, env, device, trust=trust)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"Cannot load {path}: {error}") from error
 
 
 def constructor_arguments(settings: Settings) -> dict[str, Any]:
@@ -75,10 +77,11 @@ def constructor_arguments(settings: Settings) -> dict[str, Any]:
 def _defaults(cls: Any) -> dict[str, Any]:
     """The constructor's optional arguments, with the keyword-only ones that its bases take."""
     defaults: dict[str, Any] = {}
+    left_out = (*RUN_KEYS, *getattr(cls, "_unused_settings", ()))
     for base in cls.__mro__:
         for name, parameter in inspect.signature(base.__init__).parameters.items():
             offered = base is cls or parameter.kind is parameter.KEYWORD_ONLY
-            hidden = name in RUN_KEYS or name.startswith("_")
+            hidden = name in left_out or name.startswith("_")
             if offered and not hidden and parameter.default is not parameter.empty:
                 defaults.setdefault(name, parameter.default)
     return defaults
@@ -124,10 +127,10 @@ def _policy_for(observation_space: spaces.Space) -> str:
     return "CnnPolicy" if is_image_space(observation_space) else "MlpPolicy"
 
 
-def _suggestions(names: Iterable[str], known: list[str]) -> str:
+def _run_key_hints(names: Iterable[str]) -> str:
+    """The constructor suggests its own arguments for a misspelt name, but knows no others."""
     return "".join(
-        f" (for {name!r}, did you mean {match!r}?)"
+        f" The run also has the setting {match!r}."
         for name in names
-        if name not in known
-        for match in get_close_matches(name.lower(), known, n=1)
+        for match in get_close_matches(name.lower(), RUN_KEYS, n=1)
     )

@@ -71,6 +71,7 @@ def test_a_video_without_the_extra_says_what_to_install(cli, run, monkeypatch):
         (["--episodes", "0"], "episodes must be"),
         (["--video", "a.txt"], "must end in .mp4"),
         (["--set", "gamma=0.9"], "not 'gamma'"),
+        (["--set", "device=gpu"], "gpu"),
     ],
 )
 def test_mistakes_are_named(cli, run, arguments, message):

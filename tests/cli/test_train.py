@@ -6,7 +6,7 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from pg_plugins import PPO
+from pg_plugins import ALGORITHMS, PPO
 from pg_plugins.runs import interrupts, recorder
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.yaml_data import read_yaml
@@ -40,10 +40,26 @@ def test_the_saved_settings_reproduce_a_run_with_a_drawn_seed(cli):
     assert torch.equal(weights(first), weights(second))
 
 
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_algorithm_takes_its_saved_settings_back(cli, algo):
+    cli("train", "--algo", algo, "--env", "CliCountdown-v0", "--steps", 1, "--out", RUN)
+    cli("train", "--config", RUN / "settings.yaml", "--out", "again")
+    assert log_column(RUN, "rollout/ep_rew_mean") == [5]
+    assert read_yaml(RUN / "settings.yaml") == read_yaml(Path("again/settings.yaml"))
+
+
 def test_the_saved_settings_include_the_defaults(cli):
     cli(*COUNTDOWN)
     saved = read_yaml(RUN / "settings.yaml")
     assert (saved["policy"], saved["gamma"], saved["n_epochs"]) == ("MlpPolicy", 0.99, 1)
+
+
+def test_shared_options_are_settings_and_need_no_side_file(cli):
+    options = ["--set", "normalize_observations=true", "--set", "normalize_rewards=true"]
+    assert "Mean return 5.00" in cli(*COUNTDOWN, *options).out
+    model = PPO.load(RUN / "model.zip")
+    assert (model.normalize_observations, model.normalize_rewards) == (True, True)
+    assert log_column(RUN, "rollout/ep_rew_mean") == [5] * 4
 
 
 def test_named_parts_reach_the_saved_model(cli):
@@ -97,7 +113,8 @@ def test_someone_elses_file_is_left_alone(cli, name):
         (["--steps", "many"], "steps must be a whole number"),
         (["--config", "missing.yaml"], "missing.yaml: No such file"),
         (["--set", "gamma"], "KEY=VALUE"),
-        (["--set", "gama=0.9"], "for 'gama', did you mean 'gamma'"),
+        (["--set", "gama=0.9"], "'gama'. Did you mean 'gamma'?"),
+        (["--set", "n_env=2"], "the setting 'n_envs'"),
         (["--set", "n_steps.x=1"], "not a mapping"),
         (["--set", "policy=Mlp"], "Mlp"),
         (["--set", "policy_kwargs.layers=2"], "layers"),
