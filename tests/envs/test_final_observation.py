@@ -7,6 +7,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
 
+from pg_plugins import PPO
 from pg_plugins.sb3.envs import CopyFinalObservation, as_vec_env
 from tests.envs.toys import (
     ALGORITHMS,
@@ -39,7 +40,7 @@ def test_reusing_the_array_changes_nothing_that_is_learnt(algorithm, kind):
 def test_a_dummy_vec_env_keeps_its_envs_and_can_be_copied():
     venv = DummyVecEnv(counters(reuse=True))
     envs = list(venv.envs)
-    tiny(ALGORITHMS[0], venv)
+    tiny(PPO, venv)
     assert venv.envs == envs
     assert venv.envs[1:] == envs[1:]
     assert transitions(VecMonitor(copy.deepcopy(venv))) == TRUE_TRANSITIONS

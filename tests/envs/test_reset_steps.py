@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 from pg_plugins.sb3.envs import as_vec_env
 from tests.envs.toys import (
     ALGORITHMS,
+    FIXED_STEPS,
     LENGTHS,
     Counter,
     NativeCounters,
@@ -95,7 +96,7 @@ def test_normalisation_counts_transitions_only(as_dict):
     assert_moments(venv.ret_rms, returns)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", FIXED_STEPS)
 def test_normalisation_counts_transitions_only_in_training(algorithm):
     venv = VecNormalize(as_vec_env(NativeCounters()), gamma=0.5)
     steps = []
@@ -112,3 +113,33 @@ def test_a_saved_normaliser_is_stock_sb3s(settings):
     for _ in range(4):
         venv.step(ACTIONS)
         assert b"pg_plugins" not in pickle.dumps(venv)
+
+
+class OddEndings(NativeCounters):
+    """Shows `shown` on terminating. Only the reset step that follows starts from there."""
+
+    def __init__(self, shown):
+        super().__init__()
+        self.shown, self.transitions = shown, 0
+
+    def step(self, actions):
+        self.transitions += np.count_nonzero(self.state[:, 1] != LENGTHS)
+        state, rewards, terminated, truncated, info = super().step(actions)
+        return (
+            np.where(terminated[:, None], self.shown, state),
+            rewards,
+            terminated,
+            truncated,
+            info,
+        )
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_reset_steps_reach_no_loss_and_no_step_count(algorithm):
+    envs = [OddEndings(np.float32(shown)) for shown in (0, 50)]
+    first, second = (tiny(algorithm, env, trace=True).learn(40) for env in envs)
+    np.testing.assert_allclose(
+        first.policy.parameters_to_vector(), second.policy.parameters_to_vector(), atol=1e-6
+    )
+    if algorithm in FIXED_STEPS:
+        assert first.num_timesteps == envs[0].transitions

@@ -10,10 +10,11 @@ from gymnasium.vector.utils import batch_space, iterate
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from pg_plugins import PPO
 from pg_plugins.sb3.checkpoints import Checkpointing
 from pg_plugins.sb3.envs import EnvAdapting, as_vec_env
 from pg_plugins.sb3.envs.codec import SpaceCodec
-from tests.envs.toys import ALGORITHMS, PPO, Sampler, tiny
+from tests.envs.toys import ALGORITHMS, Sampler, tiny
 
 VECTOR = Box(-1, 1, (2,))
 IMAGE = Box(0, 255, (36, 40, 3), np.uint8)
@@ -60,12 +61,18 @@ def saved(model):
     return file
 
 
-@every_algorithm
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("algorithm", "case"),
+    [
+        (algorithm, case)
+        for algorithm in ALGORITHMS
+        for case in (CASES if algorithm is PPO else ["observe nested", "act grid", "act unbounded"])
+    ],
+)
 def test_a_model_trains_predicts_and_reloads_in_the_envs_own_spaces(algorithm, case):
     observations, actions = CASES[case]
     env = Sampler(observations, actions)
-    model = build(algorithm, env).learn(12)
+    model = build(algorithm, env, trace=algorithm is PPO).learn(12)
     assert all(action in actions for action in env.actions)
     assert np.isfinite(model.policy.parameters_to_vector()).all()
 
@@ -92,7 +99,7 @@ def test_a_model_trains_predicts_and_reloads_in_the_envs_own_spaces(algorithm, c
 def test_vector_envs_take_these_spaces_too(name, mode):
     envs = [Sampler(OBSERVATIONS[name], GRID) for _ in range(2)]
     env = SyncVectorEnv([lambda env=env: env for env in envs], autoreset_mode=mode)
-    model = build(ALGORITHMS[0], env).learn(24)
+    model = build(PPO, env).learn(24)
     assert all(action in GRID for env in envs for action in env.actions)
     assert [episode["l"] for episode in model.ep_info_buffer] == [3] * 8
 
@@ -206,18 +213,18 @@ def test_a_plain_model_refuses_an_env_with_offsets(algorithm):
 )
 def test_an_observation_of_another_structure_is_refused(observation):
     with pytest.raises(ValueError, match="Expected an observation of Tuple"):
-        build(ALGORITHMS[0], Sampler(OBSERVATIONS["tuple"])).predict(observation)
+        build(PPO, Sampler(OBSERVATIONS["tuple"])).predict(observation)
 
 
 def test_keys_that_would_collide_are_refused():
     with pytest.raises(ValueError, match="Two keys"):
-        build(ALGORITHMS[0], Sampler(Dict({"a": Dict(b=VECTOR), "a/b": VECTOR})))
+        build(PPO, Sampler(Dict({"a": Dict(b=VECTOR), "a/b": VECTOR})))
 
 
 def test_squashing_into_an_unbounded_box_is_refused():
     env = Sampler(VECTOR, ACTIONS["unbounded"])
     with pytest.raises(ValueError, match="squash_output needs bounded actions"):
-        build(ALGORITHMS[0], env, use_sde=True, policy_kwargs={"squash_output": True})
+        build(PPO, env, use_sde=True, policy_kwargs={"squash_output": True})
 
 
 @pytest.mark.parametrize("bases", [(Checkpointing, EnvAdapting), (EnvAdapting, Checkpointing)])
@@ -231,7 +238,7 @@ def test_squashing_into_an_unbounded_box_is_refused():
 )
 def test_translations_are_named_as_features_in_either_base_order(bases, case, features):
     algorithm = type("PPO", (*bases, stable_baselines3.PPO), {})
-    assert build(algorithm, Sampler(*CASES[case]))._own_features() == features
+    assert algorithm("MlpPolicy", Sampler(*CASES[case]))._own_features() == features
 
 
 def test_stock_sb3_predicts_the_same_or_fails_to_load():

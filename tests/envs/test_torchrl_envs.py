@@ -16,6 +16,7 @@ from torchrl.envs import (
     StepCounter,
 )
 
+from pg_plugins import PPO
 from pg_plugins.sb3.envs import as_vec_env
 from tests.envs.toys import (
     ALGORITHMS,
@@ -116,7 +117,7 @@ SPECS = {
 def test_each_kind_of_spec_can_be_observed_and_acted_in(name, batch_size):
     spec, space = SPECS[name]
     env = Specs(spec.clone(), spec.clone(), batch_size)
-    model = tiny(ALGORITHMS[0], env).learn(12)
+    model = tiny(PPO, env).learn(12)
     assert model.get_env().action_space == space
     assert len(env.actions) == 12
     assert all(env.action_spec.is_in(action) for action in env.actions)

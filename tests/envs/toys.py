@@ -6,31 +6,27 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
-import stable_baselines3
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from pg_plugins.sb3.checkpoints import Checkpointing
-from pg_plugins.sb3.envs import EnvAdapting
+import pg_plugins
 
-
-class PPO(EnvAdapting, Checkpointing, stable_baselines3.PPO):
-    pass
-
-
-ALGORITHMS = [PPO]
+ALGORITHMS = [getattr(pg_plugins, name) for name in pg_plugins.ALGORITHMS.values()]
+FIXED_STEPS = [cls for cls in ALGORITHMS if "n_steps" in inspect.signature(cls).parameters]
 LENGTHS = (2, 3, 5)
 
 
 def tiny(algorithm, env, policy="MlpPolicy", **settings):
-    """A model with rollouts of 12 steps and the cheapest update."""
-    cheap = {"n_steps": 12, "batch_size": 12, "n_epochs": 1, "policy_kwargs": {"net_arch": [4]}}
-    known = {
-        name for cls in algorithm.__mro__ for name in inspect.signature(cls.__init__).parameters
-    }
+    """A model with rollouts of about 12 steps and the cheapest update, with no time spent tracing."""
+    cheap = {"n_steps": 12, "n_episodes": 3, "batch_size": 12, "n_epochs": 1, "n_critic_updates": 1}
+    known = inspect.signature(algorithm).parameters
     cheap = {name: value for name, value in cheap.items() if name in known}
-    return algorithm(policy, env, **cheap | {"seed": 0} | settings)
+    return algorithm(
+        policy,
+        env,
+        **cheap | {"seed": 0, "trace": False, "policy_kwargs": {"net_arch": [4]}} | settings,
+    )
 
 
 class Counter(gym.Env):
