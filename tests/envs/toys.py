@@ -18,7 +18,7 @@ LENGTHS = (2, 3, 5)
 
 
 def tiny(algorithm, env, policy="MlpPolicy", **settings):
-    """A model with rollouts of about 12 steps and the cheapest update, with no time spent tracing."""
+    """A model with rollouts of about 12 steps, the cheapest update and no tracing."""
     cheap = {"n_steps": 12, "n_episodes": 3, "batch_size": 12, "n_epochs": 1, "n_critic_updates": 1}
     known = inspect.signature(algorithm).parameters
     cheap = {name: value for name, value in cheap.items() if name in known}
