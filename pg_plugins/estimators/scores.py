@@ -1,8 +1,9 @@
 """The weights of the variance-minimising baseline."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictSequential
 from tensordict.utils import NestedKey
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from pg_plugins.functional.baselines import squared_score_norms
 
 
 def score_norms(
-    actor: ProbabilisticTensorDictSequential,
+    actor: Any,
     tensordict: TensorDictBase,
     *,
     action_key: NestedKey = "action",

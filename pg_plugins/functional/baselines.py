@@ -75,7 +75,9 @@ def squared_score_norms(
     parameters the gradient is taken over.
     """
     caller = _Caller(module, log_prob)
-    params = {name: p for name, p in caller.named_parameters() if p.requires_grad}
+    params: dict[str, Tensor] = {
+        name: p for name, p in caller.named_parameters() if p.requires_grad
+    }
     if not params:
         raise ValueError("The policy has no trainable parameter, so it has no score.")
 

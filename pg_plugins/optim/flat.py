@@ -112,7 +112,10 @@ class FlatOptimizer:
             return f"{type(optimizer).__name__} has a step of its own"
         if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
             return "the optimiser has a hook"
-        return "the optimiser's step is wrapped" if "step" in vars(optimizer) else None
+        # A scheduler's wrapper only notes that there has been a step, as `step` does too.
+        own = vars(optimizer).get("step")
+        wrapped = own is not None and not hasattr(own, "_wrapped_by_lr_sched")
+        return "the optimiser's step is wrapped" if wrapped else None
 
     def check(self) -> bool:
         """Whether the optimiser is as the last step left it. If not, the next one plans afresh."""
@@ -131,6 +134,7 @@ class FlatOptimizer:
             flat[...] = parameter
         for run in self._runs:
             self._kernel(run)
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]
         for parameter, flat in self._copies:
             parameter[...] = flat
         return True

@@ -66,7 +66,7 @@ class GradientStep:
 
     def __call__(self, batch: TensorDictBase) -> Stats:
         """Take the step. Returns the loss's scalar outputs, ``"loss"`` and ``"grad_norm"``."""
-        entries = batch.items(include_nested=True, leaves_only=True)
+        entries: Any = batch.items(include_nested=True, leaves_only=True)
         arrays = {k: x.detach().numpy() if x.is_cpu else x.detach() for k, x in entries}
         with self.updating(batch.numel()):
             stats = self.gradient(arrays, batch.ndim)

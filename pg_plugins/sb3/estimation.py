@@ -63,7 +63,7 @@ class Estimation:
 
     def _estimate(self, keys: Sequence[NestedKey], *tensors: Tensor) -> list[Tensor]:
         steps, envs = tensors[0].shape[:2]
-        batch = TensorDict({}, [envs, steps], names=[None, "time"])
+        batch = TensorDict({}, [envs, steps], names=["env", "time"])
         for key, tensor in zip(keys, tensors, strict=True):
             # TorchRL has time last, and a trailing axis on each step's numbers.
             is_number = tensor.ndim == 2 and key not in ("action_log_prob", MASK)

@@ -55,7 +55,9 @@ class Minibatches:
         for sample in rollout.buffer.get(self._batch_size):
             seen: Any = sample.observations
             parts = seen.items() if isinstance(seen, dict) else ()
-            batch = {("observation", key): x for key, x in parts} or {"observation": seen}
+            batch: dict[Any, Any] = {("observation", key): x for key, x in parts} or {
+                "observation": seen
+            }
             batch |= {"action": sample.actions, "action_log_prob": sample.old_log_prob}
             batch |= {"state_value": sample.old_values, "advantage": sample.advantages}
             batch["value_target"] = sample.returns

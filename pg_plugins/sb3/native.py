@@ -30,6 +30,7 @@ class TorchRLPolicy(ActorCriticPolicy):
     """
 
     row_wise = False
+    actor: Any
 
     def __init__(
         self,

@@ -34,14 +34,15 @@ class StateIndicator(BaseFeaturesExtractor):
 
     def __init__(self, observation_space: spaces.Space) -> None:
         is_dict = isinstance(observation_space, spaces.Dict)
-        parts = list(observation_space.values()) if is_dict else [observation_space]  # type: ignore[attr-defined]
+        space: Any = observation_space
+        parts: list[Any] = list(space.values()) if is_dict else [space]
         if not all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts):
             raise ValueError(f"A table needs discrete observations, not {observation_space}.")
         sizes = [int(n) for p in parts for n in (p.nvec if hasattr(p, "nvec") else [p.n])]
         if (states := math.prod(sizes)) > self.MAX_STATES:
             raise ValueError(f"A table holds up to {self.MAX_STATES:,} states, not {states:,}.")
         super().__init__(observation_space, states)
-        self._sizes, self._keys = sizes, list(observation_space.keys()) if is_dict else []  # type: ignore[attr-defined]
+        self._sizes, self._keys = sizes, list(space.keys()) if is_dict else []
 
     def forward(self, one_hots: Any) -> Tensor:
         parts = [one_hots[key] for key in self._keys] or [one_hots]

@@ -17,7 +17,7 @@ def predict(calls: PolicyCalls, observation: Any, deterministic: bool) -> np.nda
     policy = calls.policy
     if type(observation) is tuple and len(observation) == 2 and isinstance(observation[1], dict):
         return None  # what Gymnasium's `reset` returns: SB3 explains the mistake
-    batch, is_batch = _as_batch(policy, observation)
+    batch, is_batch = as_batch(policy, observation)
     parts = calls.parts(batch)
     for part in parts:
         if not is_finite(part):
@@ -45,7 +45,7 @@ def is_finite(array: np.ndarray) -> bool:
     return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
-def _as_batch(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
+def as_batch(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
     """The observation with a leading axis, and whether it came with one."""
     space = policy.observation_space
     stock = type(policy).obs_to_tensor is BasePolicy.obs_to_tensor

@@ -11,7 +11,7 @@ from pg_plugins.functional.errors import NotFinite
 from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
-from pg_plugins.sb3.predicting import is_finite
+from pg_plugins.sb3.predicting import as_batch, is_finite
 from pg_plugins.sb3.rollout import Rollout, flat
 
 if TYPE_CHECKING:
@@ -74,8 +74,7 @@ class Recording:
             if final is None or not infos[env].get("TimeLimit.truncated", False):
                 continue
             calls.check()
-            observation: Any = calls.policy.obs_to_tensor(final)[0]
-            parts = [part.numpy(force=True) for part in calls.parts(observation)]
+            parts = calls.parts(as_batch(calls.policy, final)[0])
             if not all(map(is_finite, parts)):
                 raise _not_finite("final observation", env, self._model.num_timesteps)
             value = self._truncations[self.buffer.pos, env] = calls.values(*parts)[0]

@@ -31,16 +31,18 @@ class _View(TensorDictModule):
     def __init__(
         self, policy: ActorCriticPolicy, out_keys: Sequence[str], also: Sequence[str] = ()
     ) -> None:
-        super().__init__(policy, [*observation_keys(policy.observation_space), *also], out_keys)
+        super().__init__(policy, [*observation_keys(policy.observation_space), *also], [*out_keys])
 
-    def _observations(self, batch: TensorDictBase) -> PyTorchObs:
-        observation = batch["observation"]
+    def _observations(self, batch: TensorDictBase) -> tuple[PyTorchObs, torch.Size]:
+        """The observations as rows, and the shape that their leading axes had."""
+        observation: Any = batch["observation"]
+        space: Any = self.module.observation_space
         if isinstance(observation, Tensor):
-            return _rows(observation, batch)
-        return {key: _rows(part, batch) for key, part in observation.items()}
-
-    def _actions(self, action: Tensor, batch: TensorDictBase) -> Tensor:
-        return policy_actions(self.module, _rows(action, batch))
+            shape = _leading_shape(observation, space, batch.shape)
+            return _rows(observation, shape), shape
+        key = next(iter(space.spaces))
+        shape = _leading_shape(observation[key], space[key], batch.shape)
+        return {key: _rows(observation[key], shape) for key in space.spaces}, shape
 
 
 class CriticView(_View):
@@ -49,10 +51,11 @@ class CriticView(_View):
     def __init__(self, policy: ActorCriticPolicy) -> None:
         super().__init__(policy, ["state_value"])
 
-    @dispatch
+    @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = self.module.predict_values(self._observations(tensordict))
-        return tensordict.set("state_value", values.reshape(*tensordict.shape, 1))
+        observations, shape = self._observations(tensordict)
+        values = self.module.predict_values(observations)
+        return tensordict.set("state_value", values.reshape(*shape, 1))
 
 
 class QView(_View):
@@ -61,11 +64,12 @@ class QView(_View):
     def __init__(self, policy: ActorCriticPolicy) -> None:
         super().__init__(policy, ["state_action_value"], also=["action"])
 
-    @dispatch
+    @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = self._actions(tensordict["action"], tensordict)
-        values = self.module.predict_q(self._observations(tensordict), actions)  # type: ignore[operator]
-        return tensordict.set("state_action_value", values.reshape(*tensordict.shape, 1))
+        observations, shape = self._observations(tensordict)
+        actions = policy_actions(self.module, _rows(tensordict["action"], shape))
+        values = self.module.predict_q(observations, actions)  # type: ignore[operator]
+        return tensordict.set("state_action_value", values.reshape(*shape, 1))
 
 
 class ActorView(_View):
@@ -77,28 +81,28 @@ class ActorView(_View):
     def __init__(self, policy: ActorCriticPolicy) -> None:
         super().__init__(policy, ["action", "action_log_prob"])
 
-    @dispatch
+    @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         deterministic = interaction_type() not in (None, InteractionType.RANDOM)
-        action, _, log_prob = self.module(self._observations(tensordict), deterministic)
-        tensordict.set("action", action.reshape((*tensordict.shape, *action.shape[1:])))
-        return tensordict.set("action_log_prob", log_prob.reshape(tensordict.shape))
+        observations, shape = self._observations(tensordict)
+        action, _, log_prob = self.module(observations, deterministic)
+        tensordict.set("action", action.reshape((*shape, *action.shape[1:])))
+        return tensordict.set("action_log_prob", log_prob.reshape(shape))
 
     def get_dist(self, tensordict: TensorDictBase) -> D.Distribution:
         """A new torch distribution of flat actions, which later calls leave alone."""
-        distribution = self.module.get_distribution(self._observations(tensordict))
-        return as_torch(distribution, tensordict.shape)
+        observations, shape = self._observations(tensordict)
+        return as_torch(self.module.get_distribution(observations), shape)
 
     def evaluate_with(
         self, critic: Any, batch: TensorDictBase, action: Tensor, unsquashed: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Log-probabilities, entropies and the critic's values, by ``evaluate_actions``."""
-        policy, observations = self.module, self._observations(batch)
-        values, log_prob, entropy = policy.evaluate_actions(
-            observations, self._actions(action, batch)
-        )
+        policy, (observations, shape) = self.module, self._observations(batch)
+        actions = policy_actions(policy, _rows(action, shape))
+        values, log_prob, entropy = policy.evaluate_actions(observations, actions)
         if unsquashed is not None:
-            log_prob = exact_log_prob(policy, _rows(unsquashed, batch))
+            log_prob = exact_log_prob(policy, _rows(unsquashed, shape))
         own = type(critic) is CriticView and critic.module is policy
         if critic is not None and (not own or critic._forward_hooks or critic._forward_pre_hooks):
             values = critic(batch.copy())["state_value"]
@@ -146,5 +150,11 @@ def _reshaped(distribution: Any, batch: Sequence[int]) -> Any:
     return type(distribution)(**{k: x.reshape(*batch, *x.shape[1:]) for k, x in tensors.items()})
 
 
-def _rows(tensor: Tensor, batch: TensorDictBase) -> Tensor:
-    return torch.reshape(tensor, (-1, *tensor.shape[batch.ndim :]))
+def _leading_shape(observation: Tensor, space: Any, batch: torch.Size) -> torch.Size:
+    shape = observation.shape[: observation.ndim - len(space.shape)]
+    # A rollout buffer gives each Discrete observation an axis of its own.
+    return batch if space.shape == () and batch and shape == (*batch, 1) else shape
+
+
+def _rows(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])

@@ -28,11 +28,11 @@ def where(condition: ndarray, x: ndarray, y: ndarray, out: ndarray) -> None:
 
 
 def total(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
-    np.add.reduce(x, axes, None, out, True)
+    np.add.reduce(x, axes, out=out, keepdims=True)
 
 
 def peak(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
-    np.maximum.reduce(x, axes, None, out, True)
+    np.maximum.reduce(x, axes, out=out, keepdims=True)
 
 
 def best(scores: ndarray, axis: int, out: ndarray) -> None:

@@ -7,7 +7,7 @@ operator's arguments. An operator without a rule, or whose rule returns None, ru
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,13 +17,14 @@ from pg_plugins.tracing import kernels
 from pg_plugins.tracing.builder import Builder, Operand, Step
 
 Rule = Callable[..., Tensor | None]
+R = TypeVar("R", bound=Rule)
 Dims = int | Sequence[int] | None
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*names: str) -> Callable[[R], R]:
+    def register(function: R) -> R:
         RULES.update(dict.fromkeys(names, function))
         return function
 

@@ -131,7 +131,7 @@ class Traced:
     def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
         if isinstance(array, Tensor):  # already on an accelerator
             return array
-        return torch.as_tensor(np.require(array, requirements="CW"), device=self._device)
+        return torch.as_tensor(np.require(array, requirements=["C", "W"]), device=self._device)
 
     def _reason_not_to_trace(self, key: Hashable) -> str | None:
         if self._off:
