@@ -1,0 +1,79 @@
+"""Makes RL Baselines3 Zoo use our algorithms: `python -m pg_plugins.zoo train --algo ppo ...`."""
+
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from optuna import Trial
+
+import pg_plugins
+
+# The Zoo's config for the names that are new to it. It runs this file to read it.
+hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 1e6}}
+
+
+@cache
+def register() -> None:
+    """Replace the Zoo's ppo, a2c and trpo, and add reinforce, actorcritic and npg."""
+    # Imported here, because importing the Zoo patches Gymnasium for the whole process.
+    from rl_zoo3 import ALGOS
+    from rl_zoo3.exp_manager import ExperimentManager
+    from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+
+    ALGOS.update({key: getattr(pg_plugins, name) for key, name in pg_plugins.ALGORITHMS.items()})
+    HYPERPARAMS_SAMPLER.update(
+        reinforce=_sample_reinforce,
+        actorcritic=_sample_actor_critic,
+        npg=HYPERPARAMS_SAMPLER["trpo"],
+    )
+    # A converter turns a stored trial's parameters into arguments. Ours are arguments already.
+    HYPERPARAMS_CONVERTER.update(
+        reinforce=dict.copy, actorcritic=dict.copy, npg=HYPERPARAMS_CONVERTER["trpo"]
+    )
+    ExperimentManager.__init__ = _with_our_config(ExperimentManager.__init__)  # type: ignore[method-assign]
+
+
+def _with_our_config(construct: Callable[..., None]) -> Callable[..., None]:
+    """The Zoo has no table of configs: it looks in its own folder, unless it is given a file."""
+
+    @wraps(construct)
+    def __init__(manager: Any, *args: Any, **kwargs: Any) -> None:
+        construct(manager, *args, **kwargs)
+        missing = not (kwargs.get("config") or Path(manager.config).exists())
+        if missing and manager.algo in pg_plugins.ALGORITHMS:
+            manager.config = __file__
+
+    return __init__
+
+
+def _sample_reinforce(trial: Trial, *_: Any) -> dict[str, Any]:
+    trial.suggest_float("learning_rate", 1e-4, 3e-2, log=True)
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995, 0.999])
+    trial.suggest_int("n_episodes", 1, 32, log=True)
+    trial.suggest_categorical("normalize_advantage", [False, True])
+    return trial.params
+
+
+def _sample_actor_critic(trial: Trial, *_: Any) -> dict[str, Any]:
+    trial.suggest_float("learning_rate", 1e-4, 1e-2, log=True)
+    trial.suggest_float("critic_learning_rate", 1e-4, 3e-2, log=True)
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995, 0.999])
+    trial.suggest_int("n_steps", 8, 256, log=True)
+    trial.suggest_int("k", 1, 32, log=True)
+    return trial.params
+
+
+def main() -> None:
+    """Run the Zoo's `train` or `enjoy` on the rest of the command line."""
+    if sys.argv[1:2] not in (["train"], ["enjoy"]):
+        sys.exit("usage: python -m pg_plugins.zoo {train,enjoy} [the Zoo's arguments]")
+    script = sys.argv.pop(1)
+    register()
+    getattr(import_module(f"rl_zoo3.{script}"), script)()
+
+
+if __name__ == "__main__":
+    main()
