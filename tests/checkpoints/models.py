@@ -15,21 +15,7 @@ import sb3_contrib
 import stable_baselines3
 import torch
 
-from pg_plugins.sb3.checkpoints import Checkpointing
-from pg_plugins.sb3.envs import EnvAdapting
-
-
-class PPO(Checkpointing, EnvAdapting, stable_baselines3.PPO):
-    pass
-
-
-class A2C(Checkpointing, EnvAdapting, stable_baselines3.A2C):
-    pass
-
-
-class TRPO(Checkpointing, EnvAdapting, sb3_contrib.TRPO):
-    pass
-
+from pg_plugins import A2C, PPO, TRPO
 
 STOCK = {PPO: stable_baselines3.PPO, A2C: stable_baselines3.A2C, TRPO: sb3_contrib.TRPO}
 
@@ -42,8 +28,11 @@ def tiny(cls=PPO, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=None, **k
 
 
 def predictions(model):
-    shape = (16, *model.observation_space.shape)
-    return model.predict(np.random.default_rng(0).normal(size=shape), deterministic=True)[0]
+    """The policy's, in plain torch as SB3's are. The fast path's differ only by rounding."""
+    observations = np.random.default_rng(0).normal(size=(16, *model.observation_space.shape))
+    fast, plain = (x.predict(observations, deterministic=True)[0] for x in (model, model.policy))
+    np.testing.assert_allclose(fast, plain, rtol=1e-5, atol=1e-6, strict=True)
+    return plain
 
 
 def members(path):

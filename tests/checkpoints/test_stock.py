@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torchrl.objectives import ClipPPOLoss
@@ -10,6 +11,7 @@ from pg_plugins.estimators import GAE
 from pg_plugins.sb3.checkpoints import Checkpointing
 from tests.checkpoints import parts
 from tests.checkpoints.models import (
+    A2C,
     PPO,
     STOCK,
     assert_same,
@@ -49,6 +51,13 @@ def test_files_move_both_ways(cls, settings):
         assert_same(predictions(loaded), predictions(model))
         assert_same(loaded.get_parameters(), model.get_parameters())
         assert loaded.learn(8, reset_num_timesteps=False).num_timesteps == 16
+
+
+def test_a2c_loads_with_the_policy_kwargs_that_built_it():
+    loaded = reloaded(tiny(A2C), policy_kwargs={"net_arch": [4]})
+    assert type(loaded.policy.optimizer) is torch.optim.RMSprop
+    with pytest.raises(ValueError, match="policy kwargs do not equal"):
+        reloaded(loaded, policy_kwargs={"net_arch": [4], "optimizer_class": torch.optim.SGD})
 
 
 def with_own_settings(model):

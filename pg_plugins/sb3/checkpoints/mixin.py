@@ -74,6 +74,8 @@ class Checkpointing(BaseAlgorithm):
             if env is not None:
                 entries.pop("env", None)
             data = cls._decode(entries, custom_objects or {}, kwargs, trust)
+        if _only_lacks_optimizer(kwargs.get("policy_kwargs"), data.get("policy_kwargs", {})):
+            del kwargs["policy_kwargs"]
         blank = cls._blank(data, kwargs)
         with _loading(file):
             blank._check_weights(members, trust)
@@ -155,6 +157,12 @@ class Checkpointing(BaseAlgorithm):
         if _VARIABLES in found:
             saved = torch.load(io.BytesIO(members[_VARIABLES]), "cpu", weights_only=True)
             _refuse_unknown(saved or (), variables)
+
+
+def _only_lacks_optimizer(given: dict[str, Any] | None, stored: dict[str, Any]) -> bool:
+    """Whether these are the `policy_kwargs` to which a constructor, as A2C's, added its own."""
+    added = {key: stored[key] for key in ("optimizer_class", "optimizer_kwargs") if key in stored}
+    return given is not None and added | given == stored
 
 
 def _refuse_unknown(names: Iterable[str], expected: Collection[str]) -> None:
