@@ -154,14 +154,9 @@ class GradientStep:
             raise ValueError(f"Each loss must be one number, but {shaped} are not.")
         loss: Any = sum(x.reshape(()) for x in losses.values())
 
-        held = set(map(id, self.held))
-        for parameter in self._parameters:
-            parameter.grad = None
-        if loss.requires_grad and (
-            free := [p for p in self._parameters if p.requires_grad and id(p) not in held]
-        ):
-            loss.backward(inputs=free)
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        gradients = self._backward(loss)
+        pairs = zip(self._parameters, gradients, strict=True)
+        parts = [torch.zeros_like(p) if gradient is None else gradient for p, gradient in pairs]
         vector = torch.cat([part.reshape(-1) for part in parts])
         norm = torch.linalg.vector_norm(vector)
         self._vector.copy_(vector * (self._limit / (norm + 1e-6)).clamp(max=1.0))
@@ -169,7 +164,21 @@ class GradientStep:
         stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
         stats |= {"loss": loss, "grad_norm": norm}
         numbers = torch.stack([x.detach().reshape(()).to(norm.dtype) for x in stats.values()])
-        return numbers, tuple(stats), tuple(p.grad is not None for p in self._parameters)
+        return numbers, tuple(stats), tuple(gradient is not None for gradient in gradients)
+
+    def _backward(self, loss: Tensor) -> list[Tensor | None]:
+        """Each parameter's gradient. Unlike `autograd.grad`, `backward` runs every kind of hook."""
+        held, before = set(map(id, self.held)), [p.grad for p in self._parameters]
+        free = [p for p in self._parameters if p.requires_grad and id(p) not in held]
+        try:
+            for parameter in self._parameters:
+                parameter.grad = None
+            if loss.requires_grad and free:
+                loss.backward(inputs=free)
+            return [parameter.grad for parameter in self._parameters]
+        finally:
+            for parameter, gradient in zip(self._parameters, before, strict=True):
+                parameter.grad = gradient
 
     def _stats(self, outputs: list[Any]) -> Stats:
         numbers, names, self._used = outputs

@@ -96,7 +96,8 @@ class Builder:
             if key not in self._results:
                 self._results[key] = self._keep(torch.tensor(value, dtype=dtype))
             return self._results[key]
-        if bool((value == (first := value.flatten()[0])).all()):
+        first = value.flatten()[:1]
+        if len(first) and bool(((value == first) & (value.signbit() == first.signbit())).all()):
             return self.constant(first.item(), dtype).expand(value.shape)
         return self._keep(value.to(dtype, copy=True))
 

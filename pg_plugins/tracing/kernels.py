@@ -36,10 +36,10 @@ def peak(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
 
 
 def best(scores: ndarray, axis: int, out: ndarray) -> None:
-    """The argmax of logits. Like a torch distribution, it refuses NaN."""
+    """The argmax of logits. Like a torch distribution, it refuses a row that has no finite peak."""
     flat = scores.ravel()
-    if not flat.dot(flat) >= 0:
-        raise NotFinite("The logits of a categorical distribution contain NaN.")
+    if not flat.dot(flat) < np.inf and not np.isfinite(scores.max(axis)).all():
+        raise NotFinite("The logits of a categorical distribution are NaN or infinite.")
     scores.argmax(axis, out)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pg_plugins.tracing import kernels
 from pg_plugins.tracing.builder import Builder, Operand, Step
+from pg_plugins.tracing.errors import Untraceable
 
 Rule = Callable[..., Tensor | None]
 R = TypeVar("R", bound=Rule)
@@ -188,7 +189,10 @@ def _tanh_backward(b: Builder, like: Tensor, grad: Tensor, y: Tensor) -> Tensor:
 
 @rule("threshold_backward")
 def _threshold_backward(b: Builder, like: Tensor, grad: Tensor, x: Tensor, at: float) -> Tensor:
-    return _mul(b, like, grad, _compare(np.greater, b, like, x, at))
+    # Multiplying the bits by 0 or 1 selects exactly, and is much quicker than NumPy's `where`.
+    bits = torch.int32 if like.dtype == torch.float32 else torch.int64
+    passes = b.map(np.invert, _compare(np.less_equal, b, like, x, at))
+    return b.map(np.multiply, grad.view(bits), b.cast(passes, bits)).view(like.dtype)
 
 
 # Products and reductions
@@ -254,10 +258,10 @@ def _std(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> Tensor:
-    count = x.numel() // like.numel()
+    x, count = b.cast(x, torch.float64), x.numel() // like.numel()  # as torch accumulates
     centred = b.map(np.subtract, x, b.map(np.divide, _total(b, x, dims), count))
     freedom = max(count - (1 if correction is None else correction), 0)
-    squares = _sum(b, like, b.map(np.square, centred), dims)
+    squares = b.reshape(_total(b, b.map(np.square, centred), dims), like.shape)
     return b.map(np.sqrt, b.map(np.divide, squares, freedom))
 
 
@@ -320,12 +324,11 @@ def _softmax_backward(b: Builder, like: Tensor, grad: Tensor, y: Tensor, dim: in
 
 
 def _logits(b: Builder, probabilities: Tensor, dim: int) -> Tensor | None:
-    """What a softmax over `dim` made `probabilities` from. Choosing needs no more than that."""
+    """What a `Categorical` made `probabilities` from. Choosing needs no more than that."""
     args = b.source(probabilities, "_softmax")
     if args is None or _axes(probabilities, args[1]) != _axes(probabilities, dim):
         return None
-    logits = _unnormalised(b, args[0], dim)
-    return args[0] if logits is None else logits
+    return _unnormalised(b, args[0], dim)
 
 
 def _best(b: Builder, like: Tensor, scores: Tensor, dim: int) -> Tensor:
@@ -346,6 +349,8 @@ def _random_fill(name: str, b: Builder, like: Tensor, _: Tensor, *args: Any) -> 
     if any(isinstance(arg, Tensor) for arg in args):
         return None
     out = b.adopt(torch.empty_like(like))
+    if out.stride() != like.stride() and not like.is_contiguous():
+        raise Untraceable("it fills a slice with random numbers")
     fill = partial(kernels.fill, getattr(Tensor, f"{name}_"), args)
     b.steps.append(Step(fill, (), (out,), in_torch=True, has_effect=True))
     return out

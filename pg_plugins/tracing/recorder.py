@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _DTYPES |= {torch.float32, torch.float64}
 _READS_DATA = "Python reads the values of a tensor"
 # These hand a tensor's values to Python without running an operator.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class Recorder(TorchDispatchMode):
@@ -39,7 +41,7 @@ class Recorder(TorchDispatchMode):
         self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # id -> tensor, value, version
         self._versions: Counter[int] = Counter()  # storage -> writes in place
         self._backups: list[tuple[Tensor, Tensor]] = []
-        self._random_state = torch.get_rng_state()
+        self._random_state, self._drew = torch.get_rng_state(), False
         with self.attempt():
             for tensor in inputs:
                 self.inputs.append(self.builder.allocate(tensor.shape, tensor.dtype))
@@ -48,16 +50,17 @@ class Recorder(TorchDispatchMode):
     def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         # Validating a distribution's arguments is a branch on data. Callers check their results.
         validate = Distribution._validate_args
-        Distribution.set_default_validate_args(False)
+        Distribution._validate_args = _ElsewhereOnly(validate)  # type: ignore[assignment]
         try:
             with _PythonCalls(self), self:
                 return function(*inputs)
         finally:
-            Distribution.set_default_validate_args(validate)
+            Distribution._validate_args = validate
 
     def undo(self) -> None:
         """Take back the call's random draws and its writes to parameters and buffers."""
-        torch.set_rng_state(self._random_state)
+        if self._drew:
+            torch.set_rng_state(self._random_state)
         for tensor, backup in reversed(self._backups):
             tensor.data.copy_(backup)
 
@@ -66,8 +69,10 @@ class Recorder(TorchDispatchMode):
         try:
             with torch._C.DisableTorchFunction():
                 yield
-        except Untraceable as failure:
-            self.failure = self.failure or failure
+        except Exception as error:
+            # Torch has run the operator already, so giving up on its NumPy form is always safe.
+            known = error if isinstance(error, Untraceable) else None
+            self.failure = self.failure or known or Untraceable(f"NumPy has no form of it: {error}")
             self._values.clear()
 
     def value(self, tensor: Tensor) -> Tensor:
@@ -92,7 +97,12 @@ class Recorder(TorchDispatchMode):
             self._backups += [(t, t.clone()) for t in written if storage(t) in self._watched]
             if Tag.inplace_view in op.tags and not self.failure:
                 self.value(args[0])  # while it still has its old shape
-        result = op(*args, **kwargs)
+        self._drew |= Tag.nondeterministic_seeded in op.tags
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            self.failure = self.failure or Untraceable("an operator raises an error")
+            raise
         if not self.failure:
             with self.attempt():
                 self.note(op, args, kwargs, result, written)
@@ -176,9 +186,14 @@ class Recorder(TorchDispatchMode):
             op(out.copy_(args[0]), *args[1:], **kwargs)
 
         def plain(args: Any, *outs: Tensor) -> None:
-            for out, made in zip(outs, tensors_in(op(*args, **kwargs)), strict=True):
+            with torch.set_grad_enabled(grad_mode):
+                results = op(*args, **kwargs)
+            for out, made in zip(outs, tensors_in(results), strict=True):
                 out.copy_(made)
 
+        # Some kernels, such as the LSTM's, read the grad mode and take dense memory for granted.
+        grad_mode = torch.is_grad_enabled()
+        values = values if has_effect else map_tensors(self.builder.contiguous, values)
         outs = tuple(self.builder.adopt(torch.empty_like(t)) for t in tensors_in(result))
         function = in_place if _in_place(op) else plain
         self.builder.steps.append(Step(function, (values,), outs, True, has_effect))
@@ -200,7 +215,8 @@ class _PythonCalls(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
-        if getattr(func, "__name__", None) in _ESCAPES:
+        name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
+        if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
             recorder.failure = recorder.failure or Untraceable(_READS_DATA)
         if func is not torch.nn.functional.one_hot or recorder.failure:
             return func(*args, **kwargs)
@@ -212,6 +228,16 @@ class _PythonCalls(TorchFunctionMode):
                     raise Untraceable(_READS_DATA)
                 recorder.note(aten.one_hot.default, args, {}, result)
         return result
+
+
+class _ElsewhereOnly:
+    """A setting that is off in this thread, and as it was in the others."""
+
+    def __init__(self, setting: Any) -> None:
+        self._setting, self._thread = setting, get_ident()
+
+    def __bool__(self) -> bool:
+        return get_ident() != self._thread and bool(self._setting)
 
 
 def _in_place(op: OpOverload) -> bool:

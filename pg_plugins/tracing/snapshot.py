@@ -5,6 +5,7 @@ only on its arguments and its module's attributes. For any other code, the globa
 variables and class attributes that it names are walked too.
 """
 
+import dis
 import enum
 import types
 from collections import deque
@@ -27,6 +28,7 @@ MAX_ARRAY_BYTES = 2**20
 _TRUSTED = {"torch", "numpy", "tensordict", "torchrl", "stable_baselines3", "sb3_contrib"}
 _TRUSTED |= {"gymnasium", "pg_plugins", "einops", "builtins", "math", "operator", "_operator"}
 _TRUSTED |= {"abc", "collections", "contextlib", "dataclasses", "functools", "itertools", "typing"}
+_TRUSTED |= {"typing_extensions"}
 _IMPURE_NAMES = {"print", "open", "input", "random", "globals", "eval", "exec"}
 _IMMUTABLE = (
     type(None),
@@ -66,6 +68,7 @@ class Snapshot:
         self._getters: list[Callable[[], Any]] = []  # calls that must give the same object,
         self._probes: list[Callable[[], Any]] = []  # and ones that must give an equal one
         self._tensors: list[Tensor] = []
+        self._modules: list[nn.Module] = []
 
         if torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled():
             raise Untraceable("autocast or anomaly detection is on")
@@ -76,8 +79,7 @@ class Snapshot:
             self._visit(root, foreign=False)
 
         self.storages = set(map(storage, self._tensors))
-        # Held so that no new tensor can take the address of one that was replaced.
-        self._memory = [tensor.untyped_storage() for tensor in self._tensors]
+        self._kinds = list(map(type, self._modules))
         self._copies = [container.copy() for container in self._containers]
         self._objects = list(map(call, self._getters))
         self._readings = list(map(call, self._probes))
@@ -88,11 +90,15 @@ class Snapshot:
             return (
                 self._containers == self._copies
                 and not any(self._empty)
+                and list(map(type, self._modules)) == self._kinds
                 and list(map(call, self._probes)) == self._readings
                 and all(map(is_, map(call, self._getters), self._objects))
             )
         except (RuntimeError, ValueError):  # comparing a replaced tensor or array with the old one
             return False
+
+    def gradients(self) -> list[Tensor | None]:
+        return [tensor.grad for tensor in self._tensors if tensor.is_leaf]
 
     def _visit(self, item: Any, foreign: bool) -> None:
         """`foreign` says that code from outside the trusted libraries can reach `item`."""
@@ -108,6 +114,8 @@ class Snapshot:
             self._module(item)
         elif isinstance(item, (dict, list, set, deque)):
             self._container(item)
+            if foreign and isinstance(item, dict) and len(item) > 1:
+                self._probes.append(partial(list, item))  # equal dicts can differ in order
             self._visit_all(item.values() if isinstance(item, dict) else item, foreign)
         elif isinstance(item, (tuple, frozenset)):
             self._visit_all(item, foreign)
@@ -153,7 +161,8 @@ class Snapshot:
         if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
             raise Untraceable("it has a lazy or sparse tensor")
         self._tensors.append(tensor)
-        self._probes.append(tensor.data_ptr)
+        # The alias also keeps the memory, so that no new tensor can take its address.
+        self._probes += [tensor.data_ptr, partial(tensor.is_set_to, tensor.detach())]
         if self._gradients:
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
                 raise Untraceable("a parameter has a hook")
@@ -173,6 +182,7 @@ class Snapshot:
         for name in self._hook_names:
             self._hooks(attributes[name], f"a {kind.__name__}")
         self._container(attributes)
+        self._modules.append(module)
         self._visit(kind, foreign=False)
         values = [value for name, value in attributes.items() if name not in _MODULE_INTERNALS]
         self._visit_all(values, foreign=not _trusted(kind.__module__))
@@ -180,6 +190,8 @@ class Snapshot:
     def _object(self, item: Any, foreign: bool) -> None:
         attributes = vars(item)
         self._visit(type(item), foreign)
+        if not _trusted(type(item).__module__):
+            self._probes.append(lambda: len(attributes.keys() - self._ignored))
         self._names(attributes, attributes.keys() - self._ignored, foreign)
 
     def _names(self, namespace: Any, names: Iterable[str], foreign: bool = True) -> None:
@@ -188,12 +200,16 @@ class Snapshot:
             self._visit(namespace.get(name), foreign)
 
     def _class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if _trusted(base.__module__):
+        for base in () if issubclass(kind, torch.optim.Optimizer) else kind.__mro__:
+            members = vars(base)
+            if _trusted(base.__module__):  # but users patch libraries
+                patched = [name for name, member in members.items() if _is_foreign_code(member)]
+                own = ["forward"] if "forward" in members and base is not nn.Module else []
+                self._names(members, {*patched, *own})
                 continue
             if issubclass(base, torch.autograd.Function):
                 raise Untraceable(f"{base.__name__} has a backward pass of its own")
-            members = vars(base)
+            self._probes.append(members.__len__)
             names = [name for name in members if not name.startswith(("__", "_abc_"))]
             names += [
                 name for name in ("__call__", "__getattr__", "__getitem__") if name in members
@@ -211,7 +227,11 @@ class Snapshot:
         names = set(_names_in(function.__code__))
         if impure := names & _IMPURE_NAMES:
             raise Untraceable(f"{function.__qualname__} uses `{min(impure)}`")
-        self._visit_all((function.__defaults__, function.__kwdefaults__), foreign)
+        if "IMPORT_NAME" in {step.opname for step in dis.get_instructions(function)}:
+            raise Untraceable(f"{function.__qualname__} imports a module")
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            self._getters.append(partial(getattr, function, name))
+            self._visit(getattr(function, name), foreign)
         self._globals(function.__globals__, names, set())
 
     def _globals(self, namespace: dict[str, Any], names: set[str], entered: set[int]) -> None:
@@ -221,13 +241,19 @@ class Snapshot:
             value = namespace[name]
             if not isinstance(value, types.ModuleType) or _trusted(value.__name__):
                 self._names(namespace, [name])
-            elif id(vars(value)) not in entered:
+                continue
+            self._getters.append(partial(namespace.get, name))
+            if id(vars(value)) not in entered:
                 self._globals(vars(value), names, entered)
 
 
 def _trusted(module_name: str | None) -> bool:
     name = module_name or "builtins"
     return name.partition(".")[0] in _TRUSTED and not name.startswith("numpy.random")
+
+
+def _is_foreign_code(item: Any) -> bool:
+    return isinstance(item, types.FunctionType) and not _trusted(item.__globals__.get("__name__"))
 
 
 def _is_plain_object(item: Any) -> bool:

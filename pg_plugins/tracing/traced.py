@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from copy import copy
+from operator import is_
 from threading import RLock
 from typing import Any
 
@@ -102,13 +103,12 @@ class Traced:
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
         layout = tuple((array.shape[1:], array.dtype) for array in arrays)
-        programs: dict[int, Program | None] = {}
+        keys: dict[int, Hashable] = {}
 
         def call(rows: np.ndarray) -> list[Any]:
-            count = len(rows)
-            if (program := programs.get(count)) is None:
-                key = tuple([((count, *shape), dtype) for shape, dtype in layout])
-                program = programs[count] = self._programs.get(key)
+            if (count := len(rows)) not in keys:
+                keys[count] = tuple([((count, *shape), dtype) for shape, dtype in layout])
+            program = self._programs.get(keys[count])
             if program is None:
                 return self.unchecked(*(array[rows] for array in arrays))
             for position, buffer in program.inputs:
@@ -155,8 +155,9 @@ class Traced:
             transcripts = []
             for _ in range(2):
                 recorder = Recorder(inputs, snapshot.storages)
+                gradients = snapshot.gradients()
                 outputs = recorder.run(self._function, inputs)
-                if not snapshot.holds():
+                if not (snapshot.holds() and all(map(is_, gradients, snapshot.gradients()))):
                     raise Untraceable("it changes Python state")
                 if recorder.failure:
                     raise recorder.failure

@@ -1,22 +1,11 @@
 """Runs a function through `Traced` and through plain torch, and insists that they agree."""
 
 import numpy as np
-import pytest
 import torch
 
 from pg_plugins.tracing import Traced
 
 SPECIALS = [np.inf, -np.inf, np.nan, 0.0, -0.0, 1.0, -1.0]
-
-
-def mismatch(reason):
-    """Marks a test of a known difference between a replay and the function."""
-    return pytest.mark.xfail(strict=True, reason=reason)
-
-
-def cases(names, known):
-    """`names` as parameters. `known` gives the reason for each one that is a mismatch."""
-    return [pytest.param(n, marks=[mismatch(known[n])] if n in known else []) for n in names]
 
 
 def eager(function, arrays, gradients=False):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pg_plugins.tracing import Traced
-from tests.tracing.compare import assert_same, batches, eager, mismatch, with_gradients
+from tests.tracing.compare import assert_same, batches, eager, with_gradients
 
 
 class First(nn.Module):
@@ -108,13 +108,11 @@ def test_a_layer(name, training, gradients):
     assert traced.replayed or name not in MUST_REPLAY, traced.status
 
 
-@mismatch("torch's LSTM kernel is replayed in the caller's grad mode, not the function's")
 @pytest.mark.parametrize("name", LSTMS)
 def test_an_lstm(name):
     run_beside_a_copy(LAYERS[name](), batches(3, 4, 4), gradients=False)
 
 
-@mismatch("torch's LSTM kernel needs dense tensors, but is given views and repeated constants")
 def test_the_gradients_of_an_lstm():
     for name in LSTMS:
         torch.default_generator.manual_seed(0)

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 from pg_plugins.tracing import Traced, one_thread
-from tests.tracing.compare import assert_same, batches, check, eager, mismatch
+from tests.tracing.compare import assert_same, batches, check, eager
 
 CALLS = batches(3, 2)
 
@@ -71,7 +71,6 @@ def test_over_rows_equals_a_call_on_those_rows(enabled):
         assert call(rows)[0].tolist() == (x.sum(1) * y)[rows].tolist()
 
 
-@mismatch("the function that over_rows returns keeps a program that check has dropped")
 def test_over_rows_follows_a_check():
     network = nn.LeakyReLU(0.25)
     traced = Traced(lambda x: [network(x)], [network])
@@ -162,12 +161,10 @@ def during_a_recording(action):
             assert_same(call.result(), [CALLS[0][0] * 2])
 
 
-@mismatch("undo restores the generator that all threads share")
 def test_a_recording_does_not_rewind_another_threads_draws():
     assert not torch.equal(during_a_recording(lambda: torch.rand(4)), torch.rand(4))
 
 
-@mismatch("a recording turns validation off for the whole process")
 def test_a_recording_leaves_another_threads_validation_on():
     with pytest.raises(ValueError, match="scale"):
         during_a_recording(lambda: torch.distributions.Normal(0.0, -1.0))
