@@ -4,12 +4,15 @@ A distribution's parameters, as one ``[*batch, P]`` tensor, can be stored beside
 differentiated against. That is all that a KL penalty or a Fisher matrix needs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch import distributions as D
+
+_Family = tuple[type[D.Distribution], dict[str, Tensor]]  # a class, and its arguments
 
 
 class Product(D.Distribution):
@@ -41,6 +44,22 @@ def per_step(x: Tensor, batch: Sequence[int]) -> Tensor:
     return x.flatten(len(batch)).sum(-1) if x.ndim > len(batch) else x
 
 
+def total(parts: Iterable[Tensor], batch: Sequence[int]) -> Tensor:
+    """:func:`per_step`, summed over several parts."""
+    return reduce(torch.add, (per_step(part, batch) for part in parts))
+
+
+def log_prob(distribution: D.Distribution, action: Tensor) -> Tensor:
+    """``log pi(a|s)``. An action that would broadcast against the distribution is an error."""
+    expected = distribution.batch_shape + distribution.event_shape
+    # TorchRL's one-hot distributions leave their last axis out of `event_shape`.
+    if action.shape[: len(expected)] == expected:
+        result = distribution.log_prob(action)
+        if result.shape == distribution.batch_shape:
+            return result
+    raise ValueError(f"Expected actions of shape {list(expected)}, got {list(action.shape)}.")
+
+
 def entropy(distribution: D.Distribution) -> Tensor | None:
     """The entropy, or ``None`` where it has no closed form."""
     try:
@@ -51,11 +70,11 @@ def entropy(distribution: D.Distribution) -> Tensor | None:
 
 def squashed_log_prob(distribution: Any, unsquashed: Tensor) -> Tensor:
     """``log p(u) - log |df/du|`` for the action ``f(u)``. Exact also where ``f`` saturates."""
-    log_prob, x = distribution.base_dist.log_prob(unsquashed), unsquashed
+    result, x = distribution.base_dist.log_prob(unsquashed), unsquashed
     for transform in distribution.transforms:
         y = transform(x)
-        log_prob, x = log_prob - per_step(transform.log_abs_det_jacobian(x, y), log_prob.shape), y
-    return log_prob
+        result, x = result - per_step(transform.log_abs_det_jacobian(x, y), result.shape), y
+    return result
 
 
 def parameters(distribution: D.Distribution, batch: Sequence[int]) -> Tensor:
@@ -66,31 +85,59 @@ def parameters(distribution: D.Distribution, batch: Sequence[int]) -> Tensor:
 
 def kl_divergence(like: D.Distribution, old: Tensor, new: Tensor) -> Tensor:
     """``KL(old || new)`` at each step, for two sets of :func:`parameters` of ``like``'s kind."""
-    pairs = zip(_rebuilt(like, old), _rebuilt(like, new), strict=True)
-    return torch.stack([per_step(D.kl_divergence(p, q), old.shape[:-1]) for p, q in pairs]).sum(0)
+    families = list(_families(like))
+    for kind, _ in families:
+        if not any(issubclass(kind, p) and issubclass(kind, q) for p, q in D.kl._KL_REGISTRY):
+            raise NotImplementedError(
+                f"{kind.__name__} has no KL divergence in closed form, which this method needs."
+            )
+    pairs = zip(_rebuilt(families, old), _rebuilt(families, new), strict=True)
+    return total((_kl(p, q) for p, q in pairs), old.shape[:-1])
 
 
-def _families(distribution: Any) -> Iterator[tuple[type[D.Distribution], dict[str, Tensor]]]:
+def _kl(p: D.Distribution, q: D.Distribution) -> Tensor:
+    if isinstance(p, D.Categorical) and isinstance(q, D.Categorical):
+        # torch's is infinite wherever a probability of q rounds to 0.
+        return torch.where(p.probs > 0, p.probs * (p.logits - q.logits), 0.0)
+    return D.kl_divergence(p, q)
+
+
+def _families(distribution: Any) -> Iterator[_Family]:
     """The independent parts. A fixed invertible transform changes no KL, so it is left off."""
     kind = type(distribution)
-    if isinstance(distribution, Product):
-        for part in distribution.parts:
+    if isinstance(distribution, Product | Mapping):
+        parts = distribution.parts if isinstance(distribution, Product) else distribution.values()
+        for part in parts:
             yield from _families(part)
-    elif isinstance(distribution, D.Independent) or hasattr(distribution, "transforms"):
+    elif isinstance(distribution, D.Independent) or _is_only_transformed(distribution):
         yield from _families(distribution.base_dist)
     elif isinstance(distribution, D.Categorical | D.OneHotCategorical):
         yield D.Categorical, {"logits": distribution.logits}
     elif isinstance(distribution, D.Bernoulli):
-        yield D.Bernoulli, {"logits": distribution.logits}
+        logits = distribution.logits
+        yield D.Categorical, {"logits": torch.stack([torch.zeros_like(logits), logits], -1)}
     elif isinstance(distribution, D.MultivariateNormal):
         yield kind, {"loc": distribution.loc, "scale_tril": distribution.scale_tril}
     else:
-        yield kind, {name: getattr(distribution, name) for name in distribution.arg_constraints}
+        names = [name for name in distribution.arg_constraints if name != "probs"]
+        yield kind, {name: getattr(distribution, name) for name in names}
 
 
-def _rebuilt(like: D.Distribution, flat: Tensor) -> Iterator[D.Distribution]:
+def _is_only_transformed(distribution: Any) -> bool:
+    """Not so for torch's named families: a Gumbel's transforms hold its parameters."""
+    kind = type(distribution)
+    named = kind.__module__.startswith("torch.") and kind is not D.TransformedDistribution
+    if named or not isinstance(distribution, D.TransformedDistribution):
+        return False
+    steps = [part for t in distribution.transforms for part in getattr(t, "parts", [t])]
+    if any(isinstance(x, Tensor) and x.requires_grad for t in steps for x in vars(t).values()):
+        raise NotImplementedError(f"{kind.__name__} has a learned transform, and so no exact KL.")
+    return True
+
+
+def _rebuilt(families: Sequence[_Family], flat: Tensor) -> Iterator[D.Distribution]:
     steps, start = flat.shape[:-1].numel(), 0
-    for kind, named in _families(like):
+    for kind, named in families:
         arguments: dict[str, Any] = {}
         for name, tensor in named.items():
             width = tensor.numel() // steps

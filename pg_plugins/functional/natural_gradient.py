@@ -17,7 +17,7 @@ def conjugate_gradient(product: Product, b: Tensor, max_steps: int) -> Tensor:
     """
     x, residual, direction = torch.zeros_like(b), b, b
     error = residual.dot(residual)
-    negligible = error * torch.finfo(b.dtype).eps ** 2
+    negligible = error * (32 * torch.finfo(b.dtype).eps) ** 2
     for _ in range(max_steps):
         if not error > negligible:
             break

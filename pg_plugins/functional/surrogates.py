@@ -33,6 +33,14 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return log_ratio.exp() - 1 - log_ratio
 
 
+def sampled_entropy(log_prob: Tensor) -> Tensor:
+    """``-log pi(a|s)``, with a gradient whose mean over the policy's actions is the entropy's.
+
+    The plain one has a mean of 0: it misses that the action is drawn from the policy.
+    """
+    return -log_prob.detach() * (log_prob - log_prob.detach()).exp()
+
+
 def adapted_kl_coefficient(beta: float, kl: float, target: float) -> float:
     """Double ``beta`` above 1.5 times the target KL, and halve it below the target over 1.5."""
     if kl > 1.5 * target:

@@ -1,6 +1,7 @@
 """What the losses share: keys, the critic's and the entropy's terms, masks and reduction."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -13,8 +14,15 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.utils import dispatch_value_estimator
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins.estimators import QMinusV
 from pg_plugins.functional import distributions
-from pg_plugins.functional.surrogates import clipped_value, masked_mean, squared_error, standardized
+from pg_plugins.functional.surrogates import (
+    clipped_value,
+    masked_mean,
+    sampled_entropy,
+    squared_error,
+    standardized,
+)
 
 
 class PolicyLoss(LossModule):
@@ -37,8 +45,9 @@ class PolicyLoss(LossModule):
 
     @dataclass
     class _AcceptedKeys:
-        action: NestedKey = "action"
-        sample_log_prob: NestedKey = "action_log_prob"
+        # These two start as the actor's own: lists, for a composite distribution.
+        action: NestedKey | list[NestedKey] = "action"
+        sample_log_prob: NestedKey | list[NestedKey] = "action_log_prob"
         advantage: NestedKey = "advantage"
         value: NestedKey = "state_value"
         state_action_value: NestedKey = "state_action_value"
@@ -81,6 +90,10 @@ class PolicyLoss(LossModule):
         self.register_coefficient("entropy_coeff", entropy_coeff)
         self.register_coefficient("critic_coeff", critic_coeff)
         self.register_coefficient("clip_value", clip_value)
+        if hasattr(actor_network, "dist_sample_keys"):
+            own = actor_network.dist_sample_keys, actor_network.log_prob_keys
+            action, log_prob = (keys[0] if len(keys) == 1 else list(keys) for keys in own)
+            self.set_keys(action=action, sample_log_prob=log_prob)
 
     @abstractmethod
     def policy_terms(
@@ -89,9 +102,7 @@ class PolicyLoss(LossModule):
         """``"loss_objective"`` and any other terms or diagnostics, each of the batch's shape."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        keys, batch = self.tensor_keys, tensordict.copy()
-        if batch.get(keys.advantage, None) is None:
-            self.value_estimator(batch)
+        batch = self.with_advantage(tensordict)
         log_prob, entropy, value = self._evaluate(batch)
         terms = self.policy_terms(batch, log_prob, self._advantage(batch))
         terms["entropy"] = -log_prob if entropy is None else entropy
@@ -108,6 +119,15 @@ class PolicyLoss(LossModule):
             batch.shape if self.reduction == "none" else (),
         )
 
+    def with_advantage(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A shallow copy, in which the value estimator has written any missing advantage."""
+        keys, batch = self.tensor_keys, tensordict.copy()
+        if batch.get(keys.advantage, None) is None:
+            if batch.get(("next", keys.reward), None) is None:
+                raise KeyError(f"The batch has no {keys.advantage!r}, nor rewards to estimate it.")
+            self.value_estimator(batch)
+        return batch
+
     def critic_terms(self, batch: TensorDictBase, value: Tensor) -> dict[str, Tensor]:
         """``"value_error"``, which ``critic_coeff`` turns into ``"loss_critic"``."""
         keys = self.tensor_keys
@@ -116,24 +136,18 @@ class PolicyLoss(LossModule):
         target = self.read(batch, keys.value_target)
         error = squared_error(value, target)
         if self.q_network is not None:
-            q = self.q_network(batch.copy())[keys.state_action_value]
-            error = error + squared_error(q.reshape(batch.shape), target)
+            q = _numbers(self.q_network(batch.copy()), keys.state_action_value)
+            error = error + squared_error(q, target)
         return {"value_error": error}
 
     def log_ratio(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
         """``log pi(a|s) - log pi_old(a|s)``."""
-        old = batch[self.tensor_keys.sample_log_prob].detach()
-        return log_prob - distributions.per_step(old, batch.shape)
+        old = (batch[key].detach() for key in _listed(self.tensor_keys.sample_log_prob))
+        return log_prob - distributions.total(old, batch.shape)
 
     def read(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
         """An entry with one number for each step, in the batch's shape."""
-        entry = batch[key]
-        if entry.shape not in (batch.shape, (*batch.shape, 1)):
-            raise ValueError(
-                f"Expected one {key!r} for each step of a batch of shape {list(batch.shape)}, "
-                f"got shape {list(entry.shape)}."
-            )
-        return entry.detach().reshape(batch.shape)
+        return _numbers(batch, key).detach()
 
     def mask(self, batch: TensorDictBase) -> Tensor | None:
         """Which steps count, or ``None`` if all do."""
@@ -160,7 +174,7 @@ class PolicyLoss(LossModule):
         if self.critic_network is not None:
             names += ["value_target"] + ["value"] * (self.clip_value is not None)
         keys = [key for network in networks for key in self._inputs_of(network)]
-        keys += [getattr(self.tensor_keys, name) for name in names]
+        keys += [key for name in names for key in _listed(getattr(self.tensor_keys, name))]
         return list(dict.fromkeys(map(unravel_key, keys)))
 
     @property
@@ -172,13 +186,25 @@ class PolicyLoss(LossModule):
         """Choose what computes missing advantages: an estimator, its class, or TorchRL's enum."""
         value_type = value_type or self.default_value_estimator
         if isinstance(value_type, type):
-            value_type = value_type(**{"value_network": self.critic_network, **hyperparams})
+            q = {"q_network": self.q_network} if issubclass(value_type, QMinusV) else {}
+            value_type = value_type(**{"value_network": self.critic_network, **q, **hyperparams})
         if isinstance(value_type, ValueEstimatorBase):
-            self.value_estimator, self.value_type = value_type, type(value_type)
+            super().make_value_estimator(value_type)
         else:
             dispatch_value_estimator(self, value_type, supported=ValueEstimators, **hyperparams)
         self._forward_value_estimator_keys()
         return self
+
+    def _forward_value_estimator_keys(self, **_: Any) -> None:
+        if (estimator := self._value_estimator) is not None:
+            theirs = vars(estimator.tensor_keys)
+            estimator.set_keys(
+                **{
+                    k: x
+                    for k, x in vars(self.tensor_keys).items()
+                    if k in theirs and not isinstance(x, list)
+                }
+            )
 
     def _inputs_of(self, network: Any) -> list[NestedKey]:
         return [] if network is self._value_estimator else getattr(network, "in_keys", [])
@@ -190,14 +216,18 @@ class PolicyLoss(LossModule):
         if hasattr(actor, "evaluate_with"):  # one pass through the layers that the two share
             return actor.evaluate_with(critic, batch, batch[keys.action], unsquashed)
         distribution = actor.get_dist(batch.copy())
-        if unsquashed is None:
-            log_prob = distribution.log_prob(batch[keys.action].detach())
-        else:
-            log_prob = distributions.squashed_log_prob(distribution, unsquashed)
-        if (entropy := distributions.entropy(distribution)) is not None:
-            entropy = distributions.per_step(entropy, batch.shape)
-        value = None if critic is None else critic(batch.copy())[keys.value]
-        return distributions.per_step(log_prob, batch.shape), entropy, value
+        parts = distribution if isinstance(distribution, Mapping) else {keys.action: distribution}
+        log_probs, entropies = [], []
+        for key, part in parts.items():
+            if unsquashed is None or len(parts) > 1:
+                log_probs.append(distributions.log_prob(part, batch[key].detach()))
+            else:
+                log_probs.append(distributions.squashed_log_prob(part, unsquashed.detach()))
+            exact = distributions.entropy(part)
+            entropies.append(sampled_entropy(log_probs[-1]) if exact is None else exact)
+        log_prob, entropy = (distributions.total(x, batch.shape) for x in (log_probs, entropies))
+        value = None if critic is None else _numbers(critic(batch.copy()), keys.value)
+        return log_prob, entropy, value
 
     def _advantage(self, batch: TensorDictBase) -> Tensor:
         keys = self.tensor_keys
@@ -212,3 +242,17 @@ class PolicyLoss(LossModule):
             return masked_mean(term, mask)
         term = term if mask is None else torch.where(mask, term, 0.0)
         return term.sum() if self.reduction == "sum" else term
+
+
+def _numbers(batch: TensorDictBase, key: NestedKey) -> Tensor:
+    entry = batch[key]
+    if entry.shape not in (batch.shape, (*batch.shape, 1)):
+        raise ValueError(
+            f"Expected one {key!r} for each step of a batch of shape {list(batch.shape)}, "
+            f"got shape {list(entry.shape)}."
+        )
+    return entry.reshape(batch.shape)
+
+
+def _listed(keys: NestedKey | list[NestedKey]) -> list[NestedKey]:
+    return keys if isinstance(keys, list) else [keys]

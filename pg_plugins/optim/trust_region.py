@@ -1,14 +1,16 @@
 """Natural-gradient steps on an actor, with and without a line search."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from pg_plugins.functional.distributions import kl_divergence, parameters
+from pg_plugins.functional.errors import NotFinite
 from pg_plugins.functional.natural_gradient import (
     fisher_product,
     flat_gradient,
@@ -25,7 +27,8 @@ class NaturalGradientStep:
     """``theta += sqrt(2 eps / g'x) x``, where ``(F + damping I) x = g`` (Kakade, 2001).
 
     ``g`` descends every term of the loss but the critic's. Only the trainable parameters on which
-    the action distribution depends move. A zero gradient or bad curvature takes no step.
+    the action distribution depends move. A zero gradient or bad curvature takes no step. Dropout is
+    off and batch statistics are fixed meanwhile, so that the KL measures the step alone.
 
     Args:
         loss_module: Usually a :class:`pg_plugins.objectives.TRPOLoss`.
@@ -53,8 +56,8 @@ class NaturalGradientStep:
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Update the actor. Returns the ``"objective"`` and ``"kl"`` reached, and ``"stepped"``."""
         size = sum(weight.numel() for weight in self.loss_module.actor_network.parameters())
-        with torch.enable_grad(), threads_for(size * batch.numel()):
-            return self._step(batch)
+        with torch.enable_grad(), threads_for(size * batch.numel()), _evaluating(self.loss_module):
+            return self._step(self.loss_module.with_advantage(batch))
 
     def _fractions(self) -> Iterable[float]:
         """The parts of the full step to try, in order."""
@@ -70,7 +73,7 @@ class NaturalGradientStep:
         weights = reached_by(outputs, list(actor.parameters()))
         objective = self._objective(batch)
         if not objective.isfinite():
-            raise ValueError(f"The policy's objective is {objective.item()}. No step was taken.")
+            raise NotFinite(f"The policy's objective is {objective.item()}. No step was taken.")
 
         def mean_kl(new: Tensor) -> Tensor:
             return masked_mean(kl_divergence(old, outputs.detach(), new), mask)
@@ -134,6 +137,11 @@ class TrustRegionStep(NaturalGradientStep):
         **options: Any,
     ) -> None:
         super().__init__(loss_module, **options)
+        if not (0 < shrinking_factor <= 1 and max_tries > 0):
+            raise ValueError(
+                "Expected 0 < shrinking_factor <= 1 and max_tries > 0, "
+                f"got {shrinking_factor} and {max_tries}."
+            )
         self.shrinking_factor, self.max_tries = shrinking_factor, max_tries
 
     def _fractions(self) -> Iterable[float]:
@@ -141,6 +149,18 @@ class TrustRegionStep(NaturalGradientStep):
 
     def _accepts(self, gain: Tensor, kl: Tensor) -> bool:
         return super()._accepts(gain, kl) and bool(gain > 0 and kl < self.max_kl)
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
 
 
 def _damped(product: Callable[[Tensor], Tensor], damping: float, v: Tensor) -> Tensor:

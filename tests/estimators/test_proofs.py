@@ -6,6 +6,7 @@ import torch
 from pg_plugins.estimators import GAE, KStepTD, MonteCarlo, QMinusV, score_norms
 from pg_plugins.functional.baselines import mean_of_others
 from pg_plugins.functional.returns import discount_weight
+from pg_plugins.objectives import PolicyGradientLoss
 from tests.estimators.rollouts import assert_close
 from tests.mdp import MASK, MDP, actor, critic, q_critic
 
@@ -19,14 +20,13 @@ def policy_gradient(estimator, data, episode_weight, *, mdp=mdp, logits=logits, 
     """`sum_t gamma^t A_t grad log pi(a_t|s_t)`, summed over one episode a row with weights."""
     if discount is None:
         discount = getattr(estimator, "weights", None) != "trajectory"
-    advantage = estimator(data.clone())["advantage"][..., 0]
+    data = estimator(data.clone())
     if discount:
         done = data["next", "done"][..., 0].T
-        advantage = advantage * discount_weight(done, mdp.gamma, dtype=torch.float64).T
-    policy = actor(logits)
-    log_prob = policy.get_dist(data.copy()).log_prob(data["action"])
-    objective = (advantage * log_prob).sum(-1) @ episode_weight
-    return torch.autograd.grad(objective, list(policy.parameters()))[0]
+        data["step_weight"] = discount_weight(done, mdp.gamma, dtype=torch.float64).T
+    loss = PolicyGradientLoss(actor(logits), reduction="none")
+    objective = -loss(data)["loss_objective"].sum(-1) @ episode_weight
+    return torch.autograd.grad(objective, list(loss.parameters()))[0]
 
 
 def expected_gradient(estimator, **options):
