@@ -1,0 +1,80 @@
+"""Every algorithm with every kind of policy."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pg_plugins
+from tests.objectives.actors import FEATURES, make_actor, make_critic, weights
+from tests.theory.toys import ALGORITHMS, Dial, Signpost, Walk, short
+
+pytestmark = pytest.mark.parametrize("algorithm", ALGORITHMS)
+SIGNS = torch.eye(2)
+
+
+def test_it_learns_a_toy_task_at_its_defaults_on_the_fast_path(algorithm):
+    model = algorithm("MlpPolicy", Signpost(), seed=0).learn(8_000)
+    assert model.num_timesteps <= 10_000
+    chances = model.policy.get_distribution(SIGNS).distribution.probs
+    assert chances.diagonal().min() > 0.7
+    assert set(model.fast_path.values()) <= {"traced", "fused"}
+    assert pg_plugins.ALGORITHMS[algorithm.__name__.lower()] == algorithm.__name__
+    assert all(
+        hasattr(getattr(model, name), "in_keys")
+        for name in ("actor", "critic", "advantage_module", "loss_module")
+    )
+
+
+def test_a_table_changes_only_at_the_states_that_were_seen(algorithm):
+    env = Walk()
+    env.observation_space = type(env.observation_space)(4)
+    policy = algorithm("TabularPolicy", env, seed=0, **short(algorithm)).learn(64).policy
+    states = torch.arange(4)
+    uniform = policy.get_distribution(states).distribution.probs[:, 0] == 0.5
+    assert uniform.tolist() == [False, False, False, True]
+    assert (policy.predict_values(states)[:, 0] == 0).tolist() == uniform.tolist()
+
+
+def test_a_linear_policy_trains_and_stays_affine(algorithm):
+    model = algorithm("LinearPolicy", Dial(), seed=0, **short(algorithm))
+    seen = torch.tensor([[1.0, -3], [2, 0], [3, 3]])
+
+    def outputs():
+        mean = model.policy.get_distribution(seen).distribution.mean
+        return torch.cat([mean, model.policy.predict_values(seen)], 1)
+
+    before = outputs()
+    model.learn(32)
+    assert (outputs() != before).all()
+    assert_close(outputs()[1], outputs()[[0, 2]].mean(0))
+
+
+@pytest.mark.parametrize(
+    ("variance", "moves", "differs"),
+    [("fixed", False, False), ("learned", True, False), ("state", True, True)],
+)
+def test_variance(algorithm, variance, moves, differs):
+    options = {"variance": variance, "policy_kwargs": {"log_std_init": -1}, "seed": 0}
+    model = algorithm("MlpPolicy", Dial(), **options, **short(algorithm)).learn(32)
+    std = model.policy.get_distribution(SIGNS).distribution.scale[:, 0]
+    assert (std != torch.tensor(-1.0).exp()).tolist() == [moves, moves]
+    assert (std[0] != std[1]) == differs
+
+
+@pytest.mark.parametrize("kind", ["categorical", "one_hot", "normal", "tanh"])
+def test_a_users_own_actor_and_critic(algorithm, kind, tmp_path):
+    torch.manual_seed(0)
+    env = Signpost(FEATURES, 4) if kind in ("categorical", "one_hot") else Dial(FEATURES, 2)
+    own = {"actor": make_actor(kind), "critic": make_critic()}
+    before = [weights(module) for module in own.values()]
+    model = algorithm("TorchRLPolicy", env, policy_kwargs=own, seed=0, **short(algorithm)).learn(32)
+    assert not any(map(torch.equal, before, map(weights, own.values())))
+
+    model.save(tmp_path / "model")
+    loaded = algorithm.load(tmp_path / "model", env=env)
+    actions = model.predict(env.signs, deterministic=True)[0]
+    assert all(env.action_space.contains(action) for action in actions)
+    np.testing.assert_array_equal(loaded.predict(env.signs, deterministic=True)[0], actions)
+    assert torch.equal(weights(loaded.policy), weights(model.policy))
+    assert not torch.equal(weights(loaded.learn(1).policy.actor), weights(own["actor"]))
