@@ -1,0 +1,1 @@
+"""Speed and learning, measured beside the peers. See docs/benchmarks.md."""
