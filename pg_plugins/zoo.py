@@ -24,15 +24,13 @@ def register() -> None:
     from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
     ALGOS.update({key: getattr(pg_plugins, name) for key, name in pg_plugins.ALGORITHMS.items()})
-    HYPERPARAMS_SAMPLER.update(
-        reinforce=_sample_reinforce,
-        actorcritic=_sample_actor_critic,
-        npg=HYPERPARAMS_SAMPLER["trpo"],
+    samplers: dict[str, Any] = HYPERPARAMS_SAMPLER
+    samplers.update(
+        reinforce=_sample_reinforce, actorcritic=_sample_actor_critic, npg=samplers["trpo"]
     )
     # A converter turns a stored trial's parameters into arguments. Ours are arguments already.
-    HYPERPARAMS_CONVERTER.update(
-        reinforce=dict.copy, actorcritic=dict.copy, npg=HYPERPARAMS_CONVERTER["trpo"]
-    )
+    converters: dict[str, Any] = HYPERPARAMS_CONVERTER
+    converters.update(reinforce=dict, actorcritic=dict, npg=converters["trpo"])
     ExperimentManager.__init__ = _with_our_config(ExperimentManager.__init__)  # type: ignore[method-assign]
 
 
