@@ -1,5 +1,6 @@
 """Advantage actor-critic (Mnih et al., 2016)."""
 
+from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -46,7 +47,8 @@ class A2C(OneStep):
         **options: Any,
     ) -> None:
         if use_rms_prop and "optimizer_class" not in (policy_kwargs := policy_kwargs or {}):
-            require(rms_prop_eps >= 0, "rms_prop_eps", "at least 0", rms_prop_eps)
+            holds = isinstance(rms_prop_eps, Real) and rms_prop_eps >= 0
+            require(holds, "rms_prop_eps", "at least 0", rms_prop_eps)
             rms_prop = {"alpha": 0.99, "eps": float(rms_prop_eps), "weight_decay": 0}
             optimizer = {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": rms_prop}
             policy_kwargs = policy_kwargs | optimizer

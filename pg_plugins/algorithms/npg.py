@@ -8,6 +8,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from pg_plugins.objectives import TRPOLoss
 from pg_plugins.optim import NaturalGradientStep
+from pg_plugins.optim.backup import Backup
 from pg_plugins.sb3.base import Algorithm
 from pg_plugins.sb3.inspection import set_mode
 from pg_plugins.sb3.minibatches import Minibatches
@@ -87,9 +88,14 @@ class NPG(Algorithm):
         actor_step = self._actor_step(
             max_kl=self.target_kl, cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
         )
+        backup = Backup(list(self.policy.parameters()), [])
         self._record([actor_step(as_tensordict(rows, self.device))], _LOGGED_AS)
         if self.loss_module.critic_network is not None:
-            self._fit_critic(rollout)
+            try:
+                self._fit_critic(rollout)
+            except ValueError:
+                backup.restore()  # The two updates stand or fall together.
+                raise
         self._n_updates += 1
 
     def _fit_critic(self, rollout: Rollout) -> None:

@@ -180,7 +180,7 @@ class FlatOptimizer:
             parts = [state[name] for state in states]
             joined[name] = [torch.cat([part.reshape(-1) for part in parts])]
             for state, view in zip(states, views(joined[name][0], parts), strict=True):
-                state[name] = view
+                state[name] = torch.from_numpy(view.numpy())  # A view would pickle the whole.
         span = slice(self._ends[run[0]], self._ends[run[-1] + 1])
         return _Run(group, [self._weights[span]], [self._gradient[span]], joined)
 

@@ -34,7 +34,7 @@ _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Mult
 _BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "grad_norm"}
 
 
-class Algorithm(Checkpointing, EnvAdapting, FastPath):
+class Algorithm(EnvAdapting, FastPath, Checkpointing):
     """An algorithm is a constructor, `_loss`, `_update` and perhaps `_estimator`.
 
     Every algorithm takes the keyword arguments here. Those that are not Stable-Baselines3's:
@@ -134,6 +134,7 @@ class Algorithm(Checkpointing, EnvAdapting, FastPath):
         )
         if _init_setup_model:
             self._setup_model()
+            self._split_optimizer()
 
     @abstractmethod
     def _update(self, rollout: Rollout) -> None:
@@ -183,8 +184,7 @@ class Algorithm(Checkpointing, EnvAdapting, FastPath):
             return
         with self._own_generators():
             self._update(rollout)
-        if self.normalize_observations:
-            policy.features_extractor.normalizer.update(rollout.counted_rows())  # type: ignore[operator, union-attr]
+        self._update_statistics()
 
         self.logger.record("train/explained_variance", rollout.explained_variance())
         if "log_std" in policy._parameters and self.variance != "state":

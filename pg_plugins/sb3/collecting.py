@@ -1,6 +1,7 @@
 """Collects a rollout as Stable-Baselines3 does, with the same `locals` for callbacks."""
 
 from abc import abstractmethod
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
     def _estimate(self, rollout: Rollout, last_values: np.ndarray, horizon: FixedSteps) -> None:
         """Fill the buffer's advantages and returns."""
 
+    @abstractmethod
+    def _update_statistics(self) -> None:
+        """Add the latest rollout's observations to the normaliser's statistics, once."""
+
     def _horizon(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> FixedSteps:
         return FixedSteps(env, n_steps)
 
@@ -60,12 +65,14 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
     ) -> bool:
+        self._update_statistics()  # A subclass's own `train` has not.
         set_mode(self._policy_calls().policy, False)
         horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
         rollout_buffer.reset()
-        if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
-        callback.on_rollout_start()
+        with self._saving_from_here() if self.use_sde else nullcontext():
+            if self.use_sde:
+                self.policy.reset_noise(env.num_envs)
+            callback.on_rollout_start()
 
         calls, n_steps = self._policy_calls(), 0
         calls.check()
@@ -116,6 +123,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                 obs_tensor = obs_as_tensor(recording.latest_observation(), self.device)
                 log_probs = self._tensor(rollout_buffer.log_probs[n_steps - 1].copy())
             values = self._tensor(last_values[:, None])
+            actions = actions.reshape(-1, 1) if actions.ndim == 1 else actions
             callback.update_locals(locals())
             callback.on_rollout_end()
         return True

@@ -88,6 +88,13 @@ class FastPath(Collecting, Parts):
         step.max_grad_norm = self.max_grad_norm
         return step
 
+    def _update_statistics(self) -> None:
+        rollout = self._rollout
+        if self.normalize_observations and rollout is not None and not rollout.observed:
+            extractor: Any = self._trained_policy().features_extractor
+            extractor.normalizer.update(rollout.counted_rows())
+            rollout.observed = True
+
     def _bootstrap_factor(self) -> float:
         return 0.0 if isinstance(self.advantage_module, MonteCarlo) else self.gamma
 

@@ -1,7 +1,7 @@
 """Gives a model random numbers of its own, so that nothing else in the process alters its run."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -21,33 +21,47 @@ class OwnGenerators(BaseAlgorithm):
 
     _generator_states: dict[str, Any] | None = None
     _drawing = False
+    _marked: dict[str, Any] | None = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
             self._generator_states = self._read_generators()
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
+    def save(
+        self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
         kept = self._generator_states
         if kept is None or self._drawing:
-            self._generator_states = self._read_generators()
+            self._generator_states = self._marked or self._read_generators()
         try:
-            super().save(*args, **kwargs)
+            super().save(path, exclude, include)
         finally:
             self._generator_states = kept
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_drawing"]
+        return [*super()._excluded_save_params(), "_drawing", "_marked"]
+
+    @contextmanager
+    def _saving_from_here(self) -> Iterator[None]:
+        """A save in this block holds the states at its start: a resumed run will repeat it."""
+        self._marked = self._read_generators()
+        try:
+            yield
+        finally:
+            self._marked = None
 
     @contextmanager
     def _seeding(self) -> Iterator[None]:
         """Surrounds building the model. Loaded states outlast it, unless the seed is a new one."""
         loaded = self._generator_states
         yield
-        if loaded is not None and self.seed in (loaded["seed"], None):
+        if loaded is not None and self.seed == loaded["seed"]:
             self._generator_states = loaded
-        elif self.seed is not None:
-            self._generator_states = self._read_generators()
+            if self.env is not None and self._last_obs is not None:
+                self.env.unwrapped._reset_seeds()  # The env goes on too.
+        else:
+            self._generator_states = None if self.seed is None else self._read_generators()
 
     def _own_generators(self) -> AbstractContextManager[None]:
         if self._drawing or self._generator_states is None:

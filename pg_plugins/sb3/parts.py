@@ -42,6 +42,7 @@ class Parts(OnPolicyAlgorithm):
     discount_gradient: bool
     variance: Variance
     normalize_observations: bool
+    _has_critic_group = False  # A loaded optimiser needs the saved groups, whatever the rates.
 
     @abstractmethod
     def _loss(self) -> Recipe:
@@ -83,7 +84,8 @@ class Parts(OnPolicyAlgorithm):
         self._given["buffer", "gamma"] = self.gamma
         self._given["buffer", "gae_lambda"] = self.gae_lambda
         self._build_parts("q_network" in extensions)
-        self._split_optimizer()
+        if self._has_critic_group:
+            self._split_optimizer()
 
     def _build_parts(self, has_q: bool) -> None:
         self.actor, self.critic = ActorView(self.policy), CriticView(self.policy)
@@ -93,6 +95,8 @@ class Parts(OnPolicyAlgorithm):
         default, settings = self._estimator()
         kind = self.advantage_class or default
         settings = {name: value for name, value in settings.items() if _takes(kind, name)}
+        given = settings | {"gamma": self.gamma}
+        self._given |= {("estimator", name): value for name, value in given.items()}
         settings |= {"gamma": self.gamma, "value_network": self.critic, **q}
         estimator = self.advantage_module = kind(**settings | self.advantage_kwargs).to(self.device)
         if self.discount_gradient and getattr(estimator, "weights", None) == "trajectory":
@@ -170,7 +174,8 @@ class Parts(OnPolicyAlgorithm):
         """Give the critic a parameter group, if it has a learning rate, unless it has one."""
         optimizer = self.policy.optimizer
         groups = optimizer.param_groups
-        if self.critic_learning_rate is None or any("critic" in group for group in groups):
+        self._has_critic_group |= self.critic_learning_rate is not None
+        if not self._has_critic_group or any("critic" in group for group in groups):
             return
         first, actor = groups[0], set(self._actor_parameters())
         critic = [p for p in first["params"] if p.requires_grad and p not in actor]

@@ -30,6 +30,7 @@ class Rollout:
     extras: Arrays = field(default_factory=dict)  # more entries for the loss
     # Where a time limit ended an episode, and the value of the state that it had reached.
     truncations: dict[tuple[int, int], float] = field(default_factory=dict)
+    observed: bool = False  # whether the observation normaliser has seen it
 
     def __post_init__(self) -> None:
         self._starts = self.buffer.episode_starts
