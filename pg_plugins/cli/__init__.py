@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pg_plugins import __version__
-from pg_plugins.cli import evaluate, train
+from pg_plugins.cli import evaluate, train, tune
 
 _PROGRAM = "pg-plugins"
 
@@ -18,10 +18,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=_PROGRAM, description="Train and evaluate policy-gradient agents.")
+    parser = _Parser(prog=_PROGRAM, description="Train, evaluate and tune policy-gradient agents.")
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"train": train, "evaluate": evaluate}.items():
+    for name, module in {"train": train, "evaluate": evaluate, "tune": tune}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show where an error arose")

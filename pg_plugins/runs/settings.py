@@ -95,7 +95,7 @@ def read_settings(config: Path | None, overrides: Iterable[tuple[str, Any]] = ()
             "with --env"
         )
     for key, value in overrides:
-        data = _assigned(data, key.split("."), value)
+        data = assigned(data, key.split("."), value)
     return Settings.from_data(data)
 
 
@@ -124,12 +124,12 @@ def _named_values(name: str, value: Any) -> dict[str, Any]:
     return value
 
 
-def _assigned(data: dict[str, Any], keys: list[str], value: Any) -> dict[str, Any]:
+def assigned(data: dict[str, Any], keys: list[str], value: Any) -> dict[str, Any]:
     """A changed copy: aliases may share what `data` holds."""
     key, *rest = keys
     if rest:
         inner = {} if data.get(key) is None else data[key]
         if not isinstance(inner, dict):
             raise ValueError(f"cannot set {'.'.join(keys)}: {key} is {inner!r}, not a mapping")
-        value = _assigned(inner, rest, value)
+        value = assigned(inner, rest, value)
     return data | {key: value}

@@ -1,0 +1,72 @@
+"""The envs of a study, from a Gymnasium id or from the user's factory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import TimeLimit
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from pg_plugins.runs.envs import make_env, vectorized
+from pg_plugins.runs.evaluation import MAX_EPISODE_STEPS
+from pg_plugins.runs.settings import Settings
+from pg_plugins.sb3.envs import as_vec_env
+
+_MAX_EVALUATION_ENVS = 16
+
+
+class Envs:
+    """Travels to workers, which may not have run the code that registered the env."""
+
+    def __init__(self, settings: Settings, factory: Callable[..., Any] | None) -> None:
+        self._settings, self._factory = settings, factory
+        self._spec = gym.registry.get(settings.env)
+
+    def for_training(self, n_envs: int) -> Any:
+        return self._opened(n_envs, lambda env: env)
+
+    def for_evaluation(self, episodes: int) -> Any:
+        """Each env plays as many episodes as the others, so no step is thrown away."""
+        count = max(n for n in range(1, _MAX_EVALUATION_ENVS + 1) if episodes % n == 0)
+        return self._opened(count, _limited)
+
+    def description(self) -> str:
+        """What tells this env from another, on any machine."""
+        if self._factory is None:
+            return self._settings.env
+        with closing(self._make()) as env:
+            if isinstance(env, gym.Env):
+                kwargs = env.spec.kwargs if env.spec else {}
+                plain = {k: v for k, v in kwargs.items() if isinstance(v, int | float | str)}
+                return f"{env} {plain or ''}".strip()
+            envs = as_vec_env(env)
+            return f"{type(env).__name__} of {envs.num_envs} x {envs.observation_space}"
+
+    def _make(self) -> Any:
+        if self._factory is not None:
+            return self._factory(**self._settings.env_kwargs)
+        if self._spec is not None:
+            gym.registry[self._spec.id] = self._spec
+        return make_env(self._settings)
+
+    @contextmanager
+    def _opened(self, count: int, wrap: Callable[[gym.Env], gym.Env]) -> Iterator[VecEnv]:
+        first = self._make()
+        if isinstance(first, gym.Env):
+            normalizes = first.has_wrapper_attr("update_running_mean")
+            envs = vectorized([wrap(first), *(wrap(self._make()) for _ in range(count - 1))])
+        else:
+            envs = as_vec_env(first)
+            normalizes = unwrap_vec_normalize(envs) is not None
+        with closing(envs):
+            if normalizes:
+                raise ValueError(
+                    "the env keeps running statistics, which the model would be saved without. "
+                    "Leave that wrapper out, and set normalize_observations or normalize_rewards"
+                )
+            yield envs
+
+
+def _limited(env: gym.Env) -> gym.Env:
+    return env if env.spec and env.spec.max_episode_steps else TimeLimit(env, MAX_EPISODE_STEPS)

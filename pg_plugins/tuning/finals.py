@@ -1,0 +1,113 @@
+"""After the search: choose among the best trials on fresh seeds, then test on others again."""
+
+import hashlib
+import json
+import random
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+from tqdm import tqdm
+
+from pg_plugins.runs.settings import Settings
+from pg_plugins.tuning.plan import Plan, Stage
+from pg_plugins.tuning.space import SearchSpace
+from pg_plugins.tuning.tasks import Tasks
+from pg_plugins.tuning.verdict import Verdict, interquartile_mean
+from pg_plugins.tuning.workers import Workers
+
+Curves = list[list[float] | None]  # One for each seed; None where the run diverged.
+
+
+@dataclass(frozen=True)
+class Findings:
+    finalists: list[tuple[FrozenTrial, float]]  # With their scores on fresh seeds, best first.
+    winner: Settings  # With the seed of its best rerun.
+    defaults: Settings
+    test_curves: dict[str, Curves]
+    verdict: Verdict
+
+
+@dataclass
+class Finals:
+    study: optuna.Study
+    plan: Plan
+    space: SearchSpace
+    tasks: Tasks
+    workers: Workers
+    bar: tqdm
+
+    def run(self) -> Findings:
+        trials = self._finalists()
+        candidates = [self.space.settings(trial.params) for trial in trials]
+        self.bar.reset(len(trials) * self.plan.finalist_seeds + 2 * self.plan.test_seeds)
+        curves = self._curves(candidates, "final")
+        scores = self._scores(curves)
+        means = interquartile_mean(scores)
+        # Many tie where the return has a ceiling. The steadiest wins, and then the quickest.
+        areas = [sum(sum(curve or ()) for curve in row) for row in curves]
+        order = np.lexsort((np.negative(areas), [row.count(None) for row in curves], -means))
+        best = order[0]
+        luckiest = np.where([c is None for c in curves[best]], -np.inf, scores[best]).argmax()
+        winner = replace(candidates[best], seed=self.plan.run_seeds("final")[luckiest])
+
+        defaults = self.space.defaults()
+        tested = self._curves([winner, defaults], "test")
+        return Findings(
+            [(trials[i], float(means[i])) for i in order],
+            winner,
+            defaults,
+            dict(zip(("tuned", "defaults"), tested, strict=True)),
+            Verdict.from_scores(*self._scores(tested)),
+        )
+
+    def _finalists(self) -> list[FrozenTrial]:
+        """The best distinct trials, and the defaults' trial, which luck alone must not beat."""
+        complete = self.study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        if not complete:
+            reasons = [t.user_attrs.get("diverged") for t in self.study.get_trials(deepcopy=False)]
+            raise ValueError(
+                f"no trial completed. {next(filter(None, reasons), 'All were pruned')}"
+            )
+        distinct: dict[str, FrozenTrial] = {}
+        for trial in sorted(complete, key=lambda trial: -trial.values[0]):
+            distinct.setdefault(_key(self.space.settings(trial.params)), trial)
+        ranked = list(distinct.values())
+        first = self.space.default_params.items()
+        rest = ranked[self.plan.finalists :]
+        return ranked[: self.plan.finalists] + [t for t in rest if first <= t.params.items()][:1]
+
+    def _curves(self, candidates: list[Settings], stage: Stage) -> list[Curves]:
+        """Results are kept in the study, for a resumed command and for those that share it."""
+        seeds = self.plan.run_seeds(stage)
+        runs = [[replace(settings, seed=seed) for seed in seeds] for settings in candidates]
+        wanted = {_key(run): run for row in runs for run in row}
+        # In an order of their own, commands seldom start the same run.
+        waiting = random.SystemRandom().sample(list(wanted), len(wanted))
+        start, total = self.bar.n, len(candidates) * len(seeds)
+        while True:
+            known = self.study.user_attrs
+            waiting = [key for key in waiting if key not in known]
+            self.bar.update(start + total - len(wanted.keys() - known) - self.bar.n)
+            while waiting and self.workers.free:
+                key = waiting.pop()
+                self.workers.submit(key, partial(self.tasks.curve, wanted[key]))
+            if not self.workers.busy:
+                return [[known[_key(run)] for run in row] for row in runs]
+            for key, curve in self.workers.finished():
+                self.study.set_user_attr(key, curve)
+
+    def _scores(self, curves: list[Curves]) -> np.ndarray:
+        """A run that diverged gets the lowest return seen in any of the runs compared."""
+        seen = [value for row in curves for curve in row for value in curve or ()]
+        if not seen:
+            raise ValueError("every rerun of the best trials diverged")
+        worst = [min(seen)]
+        return np.array([[self.plan.score(curve or worst) for curve in row] for row in curves])
+
+
+def _key(run: Settings) -> str:
+    text = json.dumps(run.to_data(), sort_keys=True)
+    return f"rerun {hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -1,0 +1,56 @@
+"""A study's folder, and the check that a folder or a storage holds this very study."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pg_plugins.runs.settings import Settings, read_config
+from pg_plugins.runs.yaml_data import dump_yaml
+from pg_plugins.sb3.checkpoints.files import writing
+from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.space import SearchSpace
+
+# Scores can be compared only if these stay the same. The rest of a plan may change in mid-study.
+_BINDING = ("seeds", "objective", "seconds", "evaluations", "episodes")
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "study.db"
+        self.identity = path / "study.yaml"
+        self.best = path / "best.yaml"
+        self.zoo = path / "zoo.yaml"
+        self.model = path / "model.zip"
+        self.report = path / "report.html"
+
+    def check(self, identity: dict[str, Any]) -> None:
+        if self.identity.exists():
+            refuse_another(read_config(self.identity), identity, str(self.path), "--out")
+            return
+        for file in (self.best, self.zoo, self.model, self.report):
+            if file.exists():
+                raise ValueError(f"{file} would be overwritten. Choose another folder with --out")
+
+
+def write(path: Path, content: bytes | str | dict[str, Any]) -> None:
+    content = dump_yaml(content) if isinstance(content, dict) else content
+    with writing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def identity_of(plan: Plan, space: SearchSpace, env: str) -> dict[str, Any]:
+    own = {key: getattr(plan, key) for key in _BINDING}
+    try:
+        return json.loads(json.dumps(space.base.to_data() | {"env": env} | own | space.to_data()))
+    except TypeError as error:
+        raise ValueError(f"settings must be plain data, with classes by name: {error}") from error
+
+
+def refuse_another(saved: dict[str, Any], ours: dict[str, Any], where: str, option: str) -> None:
+    found = Settings.from_data(saved).differences(Settings.from_data(ours))
+    # Another algorithm or env also changes the space, which would bury the cause.
+    if found := [phrase for phrase in found if not phrase.startswith("space.")] or found:
+        raise ValueError(
+            f"{where} holds a study whose {'; '.join(found)}. Start a new one with {option}"
+        )

@@ -1,0 +1,129 @@
+"""What a study is to do: the settings of a run, and those of the search."""
+
+import inspect
+import math
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+from optuna import pruners, samplers
+
+from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.yaml_data import unquoted
+
+DEFAULT_SAMPLER = "tpe"
+DEFAULT_PRUNER = "median"
+
+Stage = Literal["search", "final", "test"]
+OBJECTIVES = ("final", "auc", "time")
+
+_MAX_SEEDS = 1000
+_LIMITS = {"trials": 10**6, "evaluations": 1000, "episodes": 10**6, "finalists": 1000}
+_LIMITS |= dict.fromkeys(("seeds", "finalist_seeds", "test_seeds"), _MAX_SEEDS)
+# Env i of a run is seeded with seed + i, so each run owns a block: training, then evaluation.
+_SEED_BLOCK = 2**15
+EVALUATION_OFFSET = _SEED_BLOCK // 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    """In YAML, these fields stand beside the settings that all runs share."""
+
+    settings: Settings
+    trials: int = 100
+    seeds: int = 2
+    objective: str = "final"
+    seconds: float | None = None
+    evaluations: int = 5
+    episodes: int = 10
+    space: dict[str, Any] = field(default_factory=dict)
+    sampler: Any = DEFAULT_SAMPLER
+    pruner: Any = DEFAULT_PRUNER
+    finalists: int = 5
+    finalist_seeds: int = 5
+    test_seeds: int = 10
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        """Take the study's own keys out of the algorithm's arguments, and check them."""
+        arguments = dict(settings.arguments)
+        for key in arguments.keys() & {"storage", "workers", "out"}:
+            raise ValueError(f"{key} is not a setting of the study: pass --{key}")
+        own = {key: arguments.pop(key) for key in PLAN_KEYS if key in arguments}
+        for key in own.keys() & _LIMITS:
+            number, limit = own[key], _LIMITS[key]
+            if type(number) not in (int, float) or not 1 <= number <= limit or number % 1:
+                raise ValueError(f"{key} must be a whole number from 1 to {limit:,}: {number!r}")
+            own[key] = int(number)
+        own["space"] = own.get("space") or {}
+        return cls(replace(settings, seed=settings.seed or 0, arguments=arguments), **own)
+
+    def __post_init__(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise ValueError(f"objective must be {' or '.join(OBJECTIVES)}, not {self.objective!r}")
+        if (self.objective == "time") != (self.seconds is not None):
+            raise ValueError("the objective `time` and the setting `seconds` go together")
+        seconds = 1 if self.seconds is None else self.seconds
+        if type(seconds) not in (int, float) or not 0 < seconds < math.inf:
+            raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
+        if not isinstance(self.space, dict):
+            raise ValueError(f"space must hold `name: range` pairs, not {self.space!r:.80}")
+        self.make_sampler(), self.make_pruner()
+
+    def run_seeds(self, stage: Stage) -> list[int]:
+        """No two runs of a stage, and no two stages, share an env's seed."""
+        count = {"search": self.seeds, "final": self.finalist_seeds, "test": self.test_seeds}
+        base = int(np.random.default_rng(self.settings.seed).integers(2**31))
+        first = get_args(Stage).index(stage) * _MAX_SEEDS
+        return [base + (first + i) * _SEED_BLOCK for i in range(count[stage])]
+
+    def score(self, curve: list[float]) -> float:
+        """The objective's value for one run's evaluations, which are evenly spaced."""
+        return curve[-1] if self.objective == "final" else sum(curve) / len(curve)
+
+    def make_sampler(self) -> samplers.BaseSampler:
+        return _made("Sampler", samplers, self.sampler, seed=self.settings.seed)
+
+    def make_pruner(self) -> pruners.BasePruner:
+        # Reports are numbered from 1. Before two fifths of a run, slow starters look bad.
+        warm_up = math.ceil(0.4 * self.evaluations)
+        return _made(
+            "Pruner",
+            pruners,
+            "nop" if self.pruner in (None, "none") else self.pruner,
+            n_warmup_steps=warm_up,
+            min_resource=warm_up,
+            max_resource=self.evaluations * self.seeds,
+        )
+
+
+PLAN_KEYS = tuple(f.name for f in fields(Plan) if f.name != "settings")
+
+
+def misspelt_keys(plan: Plan, error: str) -> str:
+    """Hints for the arguments that `error` names, if they look like keys of the study."""
+    names = (name for name in plan.settings.arguments if repr(name) in error)
+    matches = (match for name in names for match in get_close_matches(name.lower(), PLAN_KEYS, 1))
+    return "".join(f" The study also has the setting {match!r}." for match in matches)
+
+
+def _made(kind: str, module: Any, given: Any, **defaults: Any) -> Any:
+    """An object as it is, or the Optuna class that `name` or `{name: ..., option: ...}` means."""
+    if isinstance(given, getattr(module, f"Base{kind}")):
+        return given
+    options = dict(given) if isinstance(given, dict) else {"name": given}
+    classes = {
+        name.removesuffix(kind).lower(): getattr(module, name)
+        for name in module.__all__
+        if name.endswith(kind) and not name.startswith("Base")
+    }
+    name = str(options.pop("name", None)).lower().replace("_", "").removesuffix(kind.lower())
+    if name not in classes:
+        raise ValueError(f"unknown {kind.lower()} {given!r}: choose from {', '.join(classes)}")
+    taken = inspect.signature(classes[name]).parameters
+    options = {k: v for k, v in defaults.items() if k in taken} | options
+    try:
+        return classes[name](**{key: unquoted(value) for key, value in options.items()})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot make the {kind.lower()} {name}: {error}") from error

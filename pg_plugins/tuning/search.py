@@ -1,0 +1,134 @@
+"""The search: asks Optuna for trials, hands them to workers, and vouches that they are alive.
+
+Each command that shares a study runs one of these. They agree only through the storage.
+"""
+
+import math
+import time
+import warnings
+from contextlib import suppress
+from functools import partial
+
+import optuna
+from optuna.exceptions import ExperimentalWarning, UpdateFinishedTrialError
+from optuna.storages import RDBStorage
+from optuna.trial import FrozenTrial, TrialState
+from tqdm import tqdm
+
+from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.space import SearchSpace
+from pg_plugins.tuning.storage import HEARTBEAT_SECONDS
+from pg_plugins.tuning.tasks import Outcome, Tasks
+from pg_plugins.tuning.workers import Workers
+
+COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
+_POLL_SECONDS = 0.5
+
+
+class _Study(optuna.Study):
+    """Grid samplers call `stop` when they run out, which Optuna allows only in `optimize`."""
+
+    exhausted = False
+
+    def stop(self) -> None:
+        self.exhausted = True
+
+
+class Search:
+    def __init__(
+        self, name: str, storage: RDBStorage, plan: Plan, space: SearchSpace, tasks: Tasks
+    ) -> None:
+        self._study = _Study(name, storage, plan.make_sampler())
+        self._storage, self._total, self._space, self._tasks = storage, plan.trials, space, tasks
+        self._ours: set[int] = set()  # Ids of the trials that our workers have.
+        self._seen: set[int] = set()
+        self._asked = 0
+        self._last_beat = -math.inf
+
+    def run(self, workers: Workers, bar: tqdm) -> None:
+        """Return when the study has its total, whichever commands ran the trials."""
+        if not self._trials():
+            self._study.enqueue_trial(self._space.default_params, skip_if_exists=True)
+        try:
+            while self._advance(workers, bar):
+                if not workers.busy:
+                    time.sleep(_POLL_SECONDS)
+                for trial, outcome in workers.finished(HEARTBEAT_SECONDS):
+                    self._tell(trial, outcome)
+        finally:
+            for trial_id in self._ours:
+                self._give_back(trial_id)
+
+    def _advance(self, workers: Workers, bar: tqdm) -> bool:
+        """Start what there is room for. False if nothing is left to wait for."""
+        while True:
+            self._beat()
+            trials = self._trials()
+            counted = [trial for trial in trials if trial.state in COUNTED]
+            running = sum(trial.state == TrialState.RUNNING for trial in trials)
+            _show(bar, counted, elsewhere=running - len(self._ours))
+            if self._study.exhausted or len(counted) + running >= self._total:
+                return bool(running) or workers.busy
+            if not workers.free:
+                return True
+            self._start(workers)
+
+    def _start(self, workers: Workers) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Heartbeat of storage")  # `_beat` sends them.
+            trial = self._study.ask()
+        # Two commands may both see room for one more. The trial with the lower number gets it.
+        earlier = (t for t in self._trials() if t.number < trial.number)
+        if sum(t.state != TrialState.FAIL for t in earlier) >= self._total:
+            self._study.tell(trial, state=TrialState.FAIL)
+            return
+        self._ours.add(trial._trial_id)
+        if trial.number != self._asked:  # Another command has made the same seeded draws.
+            self._study.sampler.reseed_rng()
+        self._asked += 1
+        settings = self._space.settings(self._space.sample(trial))
+        trial.set_user_attr("arguments", settings.arguments)
+        workers.submit(trial, partial(self._tasks.trial, trial._trial_id, settings))
+
+    def _tell(self, trial: optuna.Trial, outcome: Outcome) -> None:
+        state = TrialState.PRUNED if outcome.value is None else TrialState.COMPLETE
+        with suppress(UpdateFinishedTrialError):  # Another command took it for dead.
+            if outcome.diverged:
+                trial.set_user_attr("diverged", outcome.diverged)
+            self._study.tell(trial, outcome.value, state, skip_if_finished=True)
+        self._ours.remove(trial._trial_id)
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_beat < HEARTBEAT_SECONDS:
+            return
+        self._last_beat = time.monotonic()
+        # Optuna never fails a trial that was killed before its first beat, so all get one.
+        running = {t._trial_id for t in self._trials() if t.state == TrialState.RUNNING}
+        for trial_id in self._ours | (running - self._seen):
+            self._storage.record_heartbeat(trial_id)
+        self._seen |= running
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+            optuna.storages.fail_stale_trials(self._study)
+
+    def _give_back(self, trial_id: int) -> None:
+        """Fail an unfinished trial and queue it again, as if its heartbeat had stopped."""
+        retry = self._storage.get_heartbeat_stale_trial_callback()
+        assert retry is not None
+        with suppress(UpdateFinishedTrialError):
+            self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
+            retry(self._study, self._storage.get_trial(trial_id))
+
+    def _trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
+
+
+def _show(bar: tqdm, counted: list[FrozenTrial], elsewhere: int) -> None:
+    complete = [trial for trial in counted if trial.state == TrialState.COMPLETE]
+    notes = [f"{len(counted) - len(complete)} pruned"]
+    if complete:
+        best = max(complete, key=lambda trial: trial.values[0])
+        notes.insert(0, f"best {best.value:.5g} (trial {best.number})")
+    if elsewhere > 0:
+        notes.append(f"{elsewhere} running elsewhere or not yet timed out")
+    bar.set_postfix_str(", ".join(notes), refresh=False)
+    bar.update(len(counted) - bar.n)

@@ -1,0 +1,153 @@
+"""A study's search space: from Optuna's parameters to the settings of a run."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import spaces
+from optuna import Trial
+from optuna.distributions import distribution_to_json
+from stable_baselines3.common.preprocessing import is_image_space
+
+from pg_plugins.runs.models import completed, constructor_arguments
+from pg_plugins.runs.settings import RUN_KEYS, Settings, assigned
+from pg_plugins.tuning.parameters import UNKNOWN, flattened, parameter, setting_of
+from pg_plugins.tuning.ranges import RANGES, SUPERSEDES
+
+_POLICY_DEFAULTS: dict[str, Any] = {
+    "policy_kwargs.net_arch": [64, 64],
+    "policy_kwargs.activation_fn": "Tanh",
+    "policy_kwargs.log_std_init": 0.0,
+    "policy_kwargs.ortho_init": True,
+}
+_MIN_ROLLOUTS = 8
+
+
+class SearchSpace:
+    """The algorithm's built-in ranges, less what `base` fixes, changed and added to by `given`."""
+
+    def __init__(
+        self, base: Settings, given: dict[str, Any], observations: spaces.Space, actions: Any
+    ) -> None:
+        self.base = base
+        full = completed(base, observations)
+        self.policy = full.policy
+        is_mlp = full.policy in ("MlpPolicy", "MultiInputPolicy")
+        fixed, own = dict(flattened(base.arguments)), dict(flattened(given))
+        self._defaults: dict[str, Any] = (_POLICY_DEFAULTS if is_mlp else {}) | full.arguments
+        self._defaults["n_envs"] = base.n_envs
+        _check_names([*map(setting_of, own)], fixed)
+
+        taken = {*fixed, *map(setting_of, own)}
+        taken |= {n for key in taken if fixed.get(key, 1) for n in SUPERSEDES.get(key, ())}
+        if not isinstance(actions, spaces.Box):
+            taken.add("policy_kwargs.log_std_init")
+        if not isinstance(observations, spaces.Box | spaces.Dict) or is_image_space(observations):
+            taken.add("normalize_observations")
+        built_in = {
+            name: self._within_budget(name, bounds)
+            for name, bounds in RANGES[base.algo].items()
+            if setting_of(name) in self._defaults.keys() - taken
+        }
+        self._adjustable = set(map(setting_of, built_in))
+        self.parameters = [
+            parameter(name, bounds, self._defaults.get(setting_of(name), UNKNOWN))
+            for name, bounds in sorted((built_in | own).items())
+        ]
+
+    @property
+    def distributions(self) -> dict[str, Any]:
+        return {p.name: p.distribution for p in self.parameters}
+
+    @property
+    def default_params(self) -> dict[str, Any]:
+        """For `study.enqueue_trial`: the defaults, or the nearest that the ranges allow."""
+        params = {p.name: p.nearest_to_default() for p in self.parameters}
+        return {name: param for name, param in params.items() if param is not UNKNOWN}
+
+    def suggest(self, trial: Trial) -> dict[str, Any]:
+        """Keyword arguments for the algorithm's constructor."""
+        return constructor_arguments(self.settings(self.sample(trial)))
+
+    def sample(self, trial: Trial) -> dict[str, Any]:
+        return {p.name: _suggested(trial, p.name, p.distribution) for p in self.parameters}
+
+    def settings(self, params: Mapping[str, Any]) -> Settings:
+        """The run for Optuna's `params`. What they leave out keeps its default."""
+        given = (p for p in self.parameters if p.name in params)
+        return self._fitted(
+            self._with({setting_of(p.name): p.value(params[p.name]) for p in given})
+        )
+
+    def defaults(self) -> Settings:
+        """The run to beat: the user's fixed settings, and the algorithm's defaults."""
+        known = (p for p in self.parameters if p.default is not UNKNOWN)
+        return self._with({setting_of(p.name): p.default for p in known})
+
+    def extremes(self) -> Iterator[Settings]:
+        """Runs at the ends of the user's ranges: if a range is wrong, one cannot be built."""
+        for p in self.parameters:
+            if setting_of(p.name) not in self._adjustable:
+                yield from (self.settings(self.default_params | {p.name: x}) for x in p.extremes())
+
+    def to_data(self) -> dict[str, str]:
+        return {f"space.{name}": distribution_to_json(d) for name, d in self.distributions.items()}
+
+    def _with(self, values: dict[str, Any]) -> Settings:
+        data = self.base.to_data()
+        for key, value in values.items():
+            data = assigned(data, key.split("."), value)
+        return Settings.from_data(data)
+
+    def _within_budget(self, name: str, bounds: Any) -> Any:
+        """The last rollout is always finished, so long ones would be given extra steps."""
+        if name != "log2_n_steps":
+            return bounds
+        longest = max(self.base.steps / self.base.n_envs / _MIN_ROLLOUTS, self._defaults["n_steps"])
+        return bounds | {"high": min(bounds["high"], int(math.log2(longest)))}
+
+    def _fitted(self, settings: Settings) -> Settings:
+        """Minibatches divide a rollout, and k fits in it. The user's values are never moved."""
+        values, changes = self._defaults | settings.arguments, {}
+        n_steps, batch_size, k = (values.get(key, 0) for key in ("n_steps", "batch_size", "k"))
+        if _is_count(n_steps) and _is_count(batch_size):
+            rows = n_steps * settings.n_envs
+            if "batch_size" in self._adjustable:
+                sizes = (n for n in range(2, min(rows, 4 * batch_size) + 1) if rows % n == 0)
+                nearest = min(sizes, key=lambda n: abs(math.log(n / batch_size)), default=rows)
+                changes["batch_size"] = nearest
+            elif "n_steps" in self._adjustable:
+                unit = batch_size // math.gcd(batch_size, settings.n_envs)
+                changes["n_steps"] = math.ceil(n_steps / unit) * unit
+        if "k" in self._adjustable and _is_count(n_steps):
+            changes["k"] = min(k, n_steps)
+        return replace(settings, arguments=settings.arguments | changes)
+
+
+def search_space(
+    algo: str, env: Any, space: dict[str, Any] | None = None, **fixed: Any
+) -> SearchSpace:
+    """The space that `tune` would search on `env`, an env or a VecEnv, for your own objective."""
+    n_envs = getattr(env, "num_envs", 1)
+    base = Settings.from_data({"algo": algo, "env": "", "n_envs": n_envs} | fixed)
+    return SearchSpace(base, space or {}, env.observation_space, env.action_space)
+
+
+def _check_names(searched: list[str], fixed: dict[str, Any]) -> None:
+    for name in searched:
+        if name.partition(".")[0] in RUN_KEYS and name != "n_envs":
+            raise ValueError(f"space: {name} cannot be searched: trials must share it")
+        if name in fixed or searched.count(name) > 1:
+            raise ValueError(f"space: {name} is given twice: either fix it or search it, once")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _suggested(trial: Trial, name: str, given: Any) -> Any:
+    if hasattr(given, "choices"):
+        return trial.suggest_categorical(name, given.choices)
+    suggest: Any = trial.suggest_int if type(given.low) is int else trial.suggest_float
+    return suggest(name, given.low, given.high, step=given.step, log=given.log)

@@ -1,0 +1,71 @@
+"""Where a study is kept. A password stays in here: no message or repr shows it."""
+
+import secrets
+import time
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from optuna.exceptions import ExperimentalWarning, StorageInternalError
+from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
+from sqlalchemy import URL, NullPool, make_url
+from sqlalchemy.exc import SQLAlchemyError
+
+HEARTBEAT_SECONDS = 2
+GRACE_SECONDS = 30  # Of silence, after which a trial is taken for dead.
+_MAX_RETRIES = 3
+_LOCK_SECONDS = 300
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Address:
+    url: URL = field(repr=False)
+    name: str
+    # Workers keep their connection to an address. A study made anew must not match it.
+    token: str = field(default_factory=secrets.token_hex)
+
+    @classmethod
+    def parse(cls, storage: str | None, default_file: Path, name: str) -> Self:
+        try:
+            url = make_url(storage) if storage else URL.create("sqlite", database=str(default_file))
+        except (SQLAlchemyError, ValueError):
+            url = None
+        if url is None or "@" in f"{url.host}{url.database if url.host else ''}":
+            raise ValueError(
+                "the storage must be a URL such as sqlite:///study.db or "
+                "postgresql://user:password@host/database, with any @ in the password as %40"
+            )
+        if url.get_backend_name() == "sqlite":
+            if url.database in (None, "", ":memory:"):
+                raise ValueError("workers cannot share a storage in memory: name a file")
+            url = url.set(database=str(Path(str(url.database)).expanduser().resolve()))
+        return cls(url, name)
+
+    def __str__(self) -> str:
+        return self.url.set(query={}).render_as_string(hide_password=True)
+
+    def open(self) -> RDBStorage:
+        """Commands that start together race to create the tables, and the loser tries again."""
+        for attempt in range(_ATTEMPTS):
+            time.sleep(attempt / 2)
+            try:
+                return self._storage()
+            except (SQLAlchemyError, StorageInternalError, ImportError) as error:
+                problem = str(getattr(error, "orig", None) or error.__cause__ or error)
+        for secret in (self.url.password, self.url.query.get("password")):
+            problem = problem.replace(str(secret), "***") if secret else problem
+        raise ValueError(f"cannot open the storage {self}: {problem}")
+
+    def _storage(self) -> RDBStorage:
+        waiting = {"timeout": _LOCK_SECONDS} if self.url.get_backend_name() == "sqlite" else {}
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+            return RDBStorage(
+                self.url.render_as_string(hide_password=False),
+                # With no pool, no connection goes stale or is inherited by a forked worker.
+                {"poolclass": NullPool, "connect_args": waiting},
+                heartbeat_interval=HEARTBEAT_SECONDS,
+                grace_period=GRACE_SECONDS,
+                heartbeat_stale_trial_callback=RetryHeartbeatStaleTrialCallback(_MAX_RETRIES),
+            )
