@@ -12,13 +12,18 @@ import torch
 from torch import Tensor
 from torch import distributions as D
 
+import pg_plugins._torchrl  # noqa: F401
+
+# isort: split
+from torchrl.modules.distributions.truncated_normal import TruncatedNormal
+
 _Family = tuple[type[D.Distribution], dict[str, Tensor]]  # a class, and its arguments
 
 
 class Product(D.Distribution):
     """Independent distributions, one for each element of the last axis."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, parts: Sequence[D.Distribution]) -> None:
         self.parts = list(parts)
@@ -86,19 +91,17 @@ def parameters(distribution: D.Distribution, batch: Sequence[int]) -> Tensor:
 def kl_divergence(like: D.Distribution, old: Tensor, new: Tensor) -> Tensor:
     """``KL(old || new)`` at each step, for two sets of :func:`parameters` of ``like``'s kind."""
     families = list(_families(like))
-    for kind, _ in families:
-        if not any(issubclass(kind, p) and issubclass(kind, q) for p, q in D.kl._KL_REGISTRY):
-            raise NotImplementedError(
-                f"{kind.__name__} has no KL divergence in closed form, which this method needs."
-            )
     pairs = zip(_rebuilt(families, old), _rebuilt(families, new), strict=True)
     return total((_kl(p, q) for p, q in pairs), old.shape[:-1])
 
 
-def _kl(p: D.Distribution, q: D.Distribution) -> Tensor:
-    if isinstance(p, D.Categorical) and isinstance(q, D.Categorical):
+def _kl(p: Any, q: Any) -> Tensor:
+    if isinstance(p, D.Categorical):
         # torch's is infinite wherever a probability of q rounds to 0.
         return torch.where(p.probs > 0, p.probs * (p.logits - q.logits), 0.0)
+    if isinstance(p, TruncatedNormal):
+        # log q is quadratic, so its mean under p needs only p's mean and variance.
+        return p.variance / (2 * q.scale**2) - q.log_prob(p.mean) - p.entropy()
     return D.kl_divergence(p, q)
 
 
@@ -116,6 +119,9 @@ def _families(distribution: Any) -> Iterator[_Family]:
     elif isinstance(distribution, D.Bernoulli):
         logits = distribution.logits
         yield D.Categorical, {"logits": torch.stack([torch.zeros_like(logits), logits], -1)}
+    elif isinstance(distribution, TruncatedNormal):
+        bounds = {"a": distribution._non_std_a, "b": distribution._non_std_b}
+        yield kind, {"loc": distribution.loc, "scale": distribution.scale, **bounds}
     elif isinstance(distribution, D.MultivariateNormal):
         yield kind, {"loc": distribution.loc, "scale_tril": distribution.scale_tril}
     else:

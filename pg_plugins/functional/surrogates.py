@@ -23,7 +23,7 @@ def clipped_objective(log_ratio: Tensor, advantage: Tensor, epsilon: float | Ten
     require_same_shape(log_ratio=log_ratio, advantage=advantage)
     ratio = log_ratio.exp()
     free = advantage * ratio
-    clipped = advantage * ratio.detach().clamp(1 - epsilon, 1 + epsilon)
+    clipped = advantage * ratio.detach().clamp(1 - epsilon, 1 + epsilon)  # type: ignore[arg-type]
     # The clipped term is the smaller only outside the range, where it has no gradient.
     return torch.where(clipped < free, clipped, free)
 
@@ -57,7 +57,7 @@ def squared_error(value: Tensor, target: Tensor) -> Tensor:
 def clipped_value(value: Tensor, old_value: Tensor, limit: float | Tensor) -> Tensor:
     """``V_old + clip(V - V_old, -limit, limit)``."""
     require_same_shape(value=value, old_value=old_value)
-    return old_value + (value - old_value).clamp(-limit, limit)
+    return old_value + (value - old_value).clamp(-limit, limit)  # type: ignore[arg-type]
 
 
 def masked_mean(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -65,6 +65,7 @@ class PolicyLoss(LossModule):
     functional = False
     policy_in_keys: ClassVar[tuple[str, ...]] = ()  # what `policy_terms` reads, by accepted name
     policy_out_keys: ClassVar[tuple[str, ...]] = ("loss_objective",)
+    actor_network: Any
     entropy_coeff: Tensor
     critic_coeff: Tensor
     clip_value: Tensor | None
@@ -91,7 +92,7 @@ class PolicyLoss(LossModule):
         self.register_coefficient("critic_coeff", critic_coeff)
         self.register_coefficient("clip_value", clip_value)
         if hasattr(actor_network, "dist_sample_keys"):
-            own = actor_network.dist_sample_keys, actor_network.log_prob_keys
+            own: Any = actor_network.dist_sample_keys, actor_network.log_prob_keys
             action, log_prob = (keys[0] if len(keys) == 1 else list(keys) for keys in own)
             self.set_keys(action=action, sample_log_prob=log_prob)
 

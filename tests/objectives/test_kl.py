@@ -9,7 +9,7 @@ from torchrl.modules import MaskedCategorical, TanhNormal, TruncatedNormal
 from pg_plugins.functional.distributions import Product, kl_divergence, parameters
 
 LINE = torch.linspace(-12, 40, 20_001, dtype=torch.float64)[:, None]
-UNIT = torch.linspace(0, 1, 20_001, dtype=torch.float64)[1:-1, None]
+UNIT = torch.linspace(0, 1, 20_001, dtype=torch.float64)[1::2, None]
 PAIRS = torch.cartesian_prod(torch.arange(2.0), torch.arange(2.0)).double()[:, None]
 LEGAL = torch.tensor([[True, False, True, True]])
 
@@ -25,6 +25,10 @@ FAMILIES = {
     "normal": (lambda x: D.Normal(x[:, 0], x[:, 1].exp()), LINE),
     "gumbel": (lambda x: D.Gumbel(x[:, 0], 1 + x[:, 1].exp(), validate_args=False), LINE),
     "beta": (lambda x: D.Beta(2 + x[:, 0].exp(), 2 + x[:, 1].exp()), UNIT),
+    "truncated": (
+        lambda x: TruncatedNormal(x[:, :1], x[:, 1:2].sigmoid(), low=0.0, high=1.0),
+        UNIT[..., None],
+    ),
     "scaled_tanh": (
         lambda x: TanhNormal(x[:, :1], x[:, 1:2].sigmoid(), low=0.0, high=4.0),
         4 * UNIT[..., None],
@@ -71,6 +75,5 @@ def test_a_distribution_without_an_exact_kl_is_refused():
     shifted = D.TransformedDistribution(D.Normal(0 * loc, 1), D.AffineTransform(loc, 1))
     with pytest.raises(NotImplementedError, match="learned transform"):
         divergence(shifted, shifted)
-    truncated = TruncatedNormal(loc, torch.ones(1, 1))
-    with pytest.raises(NotImplementedError, match="TruncatedNormal has no KL"):
-        divergence(truncated, truncated)
+    with pytest.raises(NotImplementedError, match=r"KL.*StudentT"):
+        divergence(D.StudentT(torch.ones(1)), D.StudentT(torch.ones(1)))

@@ -8,12 +8,13 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
+from torchrl.modules import TruncatedNormal
 
 from pg_plugins.estimators import KStepTD
 from pg_plugins.functional.distributions import kl_divergence, parameters
 from pg_plugins.functional.natural_gradient import conjugate_gradient, fisher_product, natural_step
 from pg_plugins.objectives import TRPOLoss
-from pg_plugins.optim import NaturalGradientStep, TrustRegionStep
+from pg_plugins.optim import GradientStep, NaturalGradientStep, TrustRegionStep
 from tests import mdp as exact
 from tests.objectives.actors import (
     FEATURES,
@@ -111,6 +112,20 @@ def test_an_accepted_step_gains_and_keeps_the_bound(kind, max_kl):
     assert stats["objective"] > batch["advantage"].mean()
 
 
+def test_the_step_of_a_truncated_normal_keeps_the_bound():
+    actor = make_actor("normal")
+    actor[-1].distribution_class = TruncatedNormal
+    batch, points = make_batch(actor), torch.linspace(-1, 1, 2001)[1::2, None, None]
+
+    def log_densities():
+        return actor.get_dist(batch.copy()).base_dist.log_prob(points).log_softmax(0)
+
+    old, stats = log_densities(), TrustRegionStep(TRPOLoss(actor))(batch)
+    kl = (old.exp() * (old - log_densities())).sum().item() / len(batch)
+    assert 0 < kl < 0.01
+    assert stats["kl"] == pytest.approx(kl, rel=1e-2)
+
+
 def rare_action():
     """The full step raises a rare action's logit too far: the curvature grows on the way."""
     actor = exact.actor(torch.tensor([[0.0, -5.0]]))
@@ -179,6 +194,19 @@ def test_a_shared_trunk_moves_as_the_actors_alone(kind):
     assert kind(TRPOLoss(actor, critic))(batch)["stepped"]
     assert_close(weights(actor), weights(alone))
     assert torch.equal(weights(critic.module[2]), head)
+
+
+def test_a_critics_step_that_holds_the_actor_keeps_the_bound():
+    trunk = nn.Linear(FEATURES, 4)
+    actor, critic = make_actor("categorical", trunk=trunk), make_critic(trunk)
+    batch, loss, old = make_batch(actor), TRPOLoss(actor, critic), copy.deepcopy(actor)
+    kl, error = TrustRegionStep(loss)(batch)["kl"], loss(batch)["value_error"]
+    step = GradientStep(loss, torch.optim.Adam(critic.parameters(), 0.1), terms=["loss_critic"])
+    step.held += actor.parameters()
+    for _ in range(5):
+        step(batch)
+    assert loss(batch)["value_error"] < error
+    assert mean_kl(old, actor, batch).item() == pytest.approx(kl, rel=1e-3)
 
 
 def test_frozen_layers_stay_and_the_rest_take_their_own_natural_step():

@@ -78,3 +78,22 @@ def test_a_users_own_actor_and_critic(algorithm, kind, tmp_path):
     np.testing.assert_array_equal(loaded.predict(env.signs, deterministic=True)[0], actions)
     assert torch.equal(weights(loaded.policy), weights(model.policy))
     assert not torch.equal(weights(loaded.learn(1).policy.actor), weights(own["actor"]))
+
+
+def test_saturated_actions_keep_their_exact_log_probability(algorithm):
+    """Every action is 1, so one that is unsquashed again is far from the mean of 30."""
+    torch.manual_seed(0)
+    actor = make_actor("tanh")
+    head = actor[0].module[2]
+    head.bias.data[:2] = 30
+    own, before = {"actor": actor, "critic": make_critic()}, head.bias.detach().clone()
+    model = algorithm(
+        "TorchRLPolicy", Dial(FEATURES, 2), policy_kwargs=own, seed=0, **short(algorithm)
+    )
+    model.learn(1)
+    assert model.rollout_buffer.actions.min() > 0.9999
+    # Each of the two parts has log N(u) + 2u - log 4, with u near 30.
+    assert np.abs(model.rollout_buffer.log_probs - 114).max() < 20
+    assert 0 < (head.bias - before).abs().max() < 1
+    logged = model.logger.name_to_value
+    assert abs(logged.get("train/policy_objective", logged.get("train/approx_kl", 0))) < 0.5

@@ -8,7 +8,9 @@ import torch
 from numpy.testing import assert_allclose
 
 from pg_plugins import REINFORCE
-from tests.theory.toys import Walk, episodes, score, tables, tabular, update
+from tests.objectives.actors import FEATURES, make_actor
+from tests.objectives.actors import weights as weights_of
+from tests.theory.toys import Signpost, Walk, episodes, score, tables, tabular, update
 
 GAMMA, RATE = 0.9, 0.1
 
@@ -111,6 +113,15 @@ def test_the_critic_fits_the_reward_to_go_and_never_bootstraps():
     states = [step.state for step in log]
     expected = np.bincount(states, returns - value[states], 3) / len(log)
     assert_allclose(tables(model)[1] - value, RATE * expected, atol=1e-4)
+
+
+def test_only_the_learned_baseline_needs_a_critic():
+    own = {"actor": make_actor("categorical")}
+    env, before = Signpost(FEATURES, 4), weights_of(own["actor"])
+    with pytest.raises(ValueError, match="needs a `critic`"):
+        REINFORCE("TorchRLPolicy", env, policy_kwargs=own)
+    REINFORCE("TorchRLPolicy", env, policy_kwargs=own, baseline="optimal", seed=0).learn(1)
+    assert not torch.equal(weights_of(own["actor"]), before)
 
 
 def test_an_episode_may_reach_the_limit_but_not_pass_it():
