@@ -9,7 +9,7 @@ import pytest
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from pg_plugins import PPO
+from pg_plugins import A2C, PPO
 from tests.contract.twins import (
     ROLLOUT,
     STOCK,
@@ -46,6 +46,11 @@ def test_loading_with_overrides_and_another_number_of_envs():
     ours, _ = same_weights(script)
     assert (ours.n_envs, ours.num_timesteps) == (1, 3 * ROLLOUT)
     assert_traced(ours)
+
+
+def test_a2c_takes_a_file_of_ppos(tmp_path):
+    tiny(PPO).learn(ROLLOUT).save(tmp_path / "model")
+    same_weights(lambda c: c.load(tmp_path / "model", short_episodes(), seed=1).learn(ROLLOUT), A2C)
 
 
 def test_a_save_in_mid_rollout_loaded_without_an_env(tmp_path):

@@ -62,9 +62,7 @@ def test_an_update_that_overflows_keeps_the_last_good_weights(name):
     env.edit, model.lr_schedule = None, lambda _: 1e30
     with pytest.raises(ValueError, match=r"overflow.*learning rate"):
         model.learn(ROLLOUT)
-    # This rate is only the critic's in NPG and TRPO, whose actors have taken a good step first.
-    stepped = [key for key in before if name not in ("NPG", "TRPO") or "value_net" in key]
-    assert_identical(*({key: x[key] for key in stepped} for x in (weights(model), before)))
+    assert_identical(weights(model), before)
 
     model.lr_schedule = lambda _: 1e-3
     assert_finite(model.learn(ROLLOUT))

@@ -113,6 +113,7 @@ def test_rewards_are_divided_by_the_spread_of_the_return(name):
     [
         {"normalize_observations": True},
         {"variance": "state"},
+        {"critic_learning_rate": 0.01},
         {"normalize_rewards": True, "variance": "fixed", "discount_gradient": True},
     ],
     ids=lambda settings: next(iter(settings)),

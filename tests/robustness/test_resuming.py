@@ -89,6 +89,13 @@ def test_from_a_callback_with_an_option(name, settings):
 
 
 @every_algorithm
+def test_a_deep_copy_goes_on_alike(name):
+    model = tiny(name).learn(ROLLOUT)
+    twin = copy.deepcopy(model)
+    assert_same_state(*(each.learn(ROLLOUT, reset_num_timesteps=False) for each in (twin, model)))
+
+
+@every_algorithm
 def test_models_trained_in_turns_equal_their_solo_runs(name):
     def step(model):
         model.predict(model.observation_space.sample())

@@ -1,0 +1,26 @@
+"""Files that earlier releases saved still open whole."""
+
+import json
+
+import numpy as np
+import pytest
+
+import pg_plugins
+from pg_plugins.sb3.checkpoints.archive import FORMAT_VERSION
+from tests.checkpoints.make_fixtures import FIXTURES, OPTIONS, summary
+from tests.robustness.models import ROLLOUT, Drift, assert_finite
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("key", "name"), pg_plugins.ALGORITHMS.items())
+def test_a_stored_file_predicts_and_trains_on(key, name, version):
+    path = FIXTURES / f"format-{version}" / f"{key}.zip"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    model = getattr(pg_plugins, name).load(path, OPTIONS[name].get("env", Drift()), device="cpu")
+    for entry, numbers in summary(model).items():
+        np.testing.assert_allclose(numbers, expected[entry], rtol=1e-5, atol=1e-6, err_msg=entry)
+
+    trained = summary(model.learn(ROLLOUT, reset_num_timesteps=False))
+    assert_finite(model)
+    assert np.all(np.greater(trained["progress"], expected["progress"]))
+    assert trained["optimizer"] != pytest.approx(expected["optimizer"])
