@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -16,7 +17,8 @@ from tests.robustness.models import ROLLOUT, Drift, assert_finite
 def test_a_stored_file_predicts_and_trains_on(key, name, version):
     path = FIXTURES / f"format-{version}" / f"{key}.zip"
     expected = json.loads(path.with_suffix(".json").read_text())
-    model = getattr(pg_plugins, name).load(path, OPTIONS[name].get("env", Drift()), device="cpu")
+    env = gym.make(OPTIONS[name]["env"]) if "env" in OPTIONS[name] else Drift()
+    model = getattr(pg_plugins, name).load(path, env, device="cpu")
     for entry, numbers in summary(model).items():
         np.testing.assert_allclose(numbers, expected[entry], rtol=1e-5, atol=1e-6, err_msg=entry)
 
