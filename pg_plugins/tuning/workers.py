@@ -38,6 +38,8 @@ class _Task:
                 return cloudpickle.dumps(cloudpickle.loads(self._pickled)())
         except Exception:  # As text, since the user's own errors may not survive pickling.
             raise RunFailed(f"a run failed in its worker:\n\n{traceback.format_exc()}") from None
+        finally:
+            gc.collect()  # A model's reference cycles hold its buffers and its envs' pipes.
 
 
 @dataclass

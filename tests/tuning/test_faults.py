@@ -1,0 +1,180 @@
+"""Processes are killed for real, and servers run on loopback."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import time
+import traceback
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
+from threadpoolctl import threadpool_info
+
+from pg_plugins.tuning import RunFailed, tune
+from pg_plugins.tuning.storage import Address
+from tests.tuning.toys import (
+    TINY,
+    Bandit,
+    counted,
+    in_run,
+    kill_this_process,
+    load,
+    search,
+    states,
+    wait_until,
+)
+
+POSTGRES = os.environ.get("PG_PLUGINS_TEST_POSTGRES")
+
+
+def hangs_in_run(number, folder):
+    def hang():
+        (folder / "pid.tmp").write_text(str(os.getpid()))
+        (folder / "pid.tmp").rename(folder / "pid")
+        time.sleep(600)
+
+    return in_run(number, folder, hang)
+
+
+def hung_worker(folder):
+    wait_until((folder / "pid").exists)
+    return psutil.Process(int((folder / "pid").read_text()))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_killed_worker_is_replaced(tmp_path):
+    study = search(tmp_path, in_run(2, tmp_path, kill_this_process), workers=2, trials=4)
+    assert states(study) == ["COMPLETE"] * 4
+    assert (tmp_path / "runs").read_text() == "." * 5
+
+
+def test_a_run_that_kills_every_worker_stops_the_study(tmp_path):
+    with pytest.raises(RunFailed, match="3 workers died"):
+        search(tmp_path, lambda: Bandit(on_step=lambda env: kill_this_process()))
+
+
+@pytest.mark.usefixtures("quick_heartbeats")
+@pytest.mark.parametrize(("number", "left"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "FAIL")])
+def test_a_stopped_command_carries_on(tmp_path, in_process, number, left):
+    command = partial(search, tmp_path, hangs_in_run(3, tmp_path), trials=4)
+    process = in_process(command)
+    worker = hung_worker(tmp_path)
+    os.kill(process.pid, number)
+    process.join()
+    wait_until(lambda: has_ended(worker))
+    before = load(tmp_path).trials
+    assert [trial.state.name for trial in before[:3]] == ["COMPLETE", "COMPLETE", left]
+
+    study = command()
+    assert counted(study) == 4
+    assert study.trials[:2] == before[:2]
+    assert [t.state.name for t in study.trials if t.params == before[2].params] == [
+        "FAIL",
+        "COMPLETE",
+    ]
+
+
+@pytest.mark.usefixtures("quick_heartbeats")
+@pytest.mark.filterwarnings("ignore:Heartbeat of storage")
+def test_a_trial_killed_before_its_first_heartbeat_is_not_left_running(tmp_path):
+    search(tmp_path, trials=1).ask()
+    assert states(search(tmp_path, trials=2)) == ["COMPLETE", "FAIL", "COMPLETE"]
+
+
+def test_workers_have_one_thread_and_leak_nothing_on_subprocess_envs(tmp_path):
+    def factory():
+        worker = psutil.Process()
+        threads = {torch.get_num_threads(), *(pool["num_threads"] for pool in threadpool_info())}
+        usage = [len(worker.children()), worker.num_fds(), worker.memory_info().rss, max(threads)]
+        with (tmp_path / "usage").open("a") as file:
+            print(json.dumps(usage), file=file)
+        forked = {"start_method": "fork"}
+        return make_vec_env(Bandit, 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs=forked)
+
+    children = set(psutil.Process().children())
+    assert counted(search(tmp_path, factory, trials=12, steps=64, pruner="none")) == 12
+    assert set(psutil.Process().children()) <= children
+    # The plan's check and each trial make two envs. These rows are from before the first.
+    rows = [json.loads(line) for line in (tmp_path / "usage").read_text().splitlines()][4::2]
+    processes, descriptors, memory, threads = zip(*rows, strict=True)
+    assert (set(processes), set(threads)) == ({0}, {1})
+    assert max(descriptors) <= descriptors[0]
+    assert memory[-1] - memory[2] < 20e6
+
+
+def test_a_dask_cluster_runs_the_workers_and_loses_one(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    loopback = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    cluster = distributed.LocalCluster(
+        n_workers=1,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs=loopback,
+    )
+    with cluster, distributed.Client(cluster) as client:
+        first = client.submit(os.getpid, pure=False).result()
+        factory = in_run(2, tmp_path, kill_this_process)
+        executor = client.get_executor(pure=False)
+        result = tune("a2c", factory, out=tmp_path, executor=executor, workers=2, trials=3, **TINY)
+        assert client.submit(os.getpid, pure=False).result() != first
+    assert states(result.study) == ["COMPLETE"] * 3
+
+
+@pytest.mark.skipif(not POSTGRES, reason="needs a PostgreSQL server: run under .ci/postgres")
+@pytest.mark.usefixtures("quick_heartbeats")
+def test_commands_share_a_postgresql_study_and_one_is_killed(tmp_path, in_process, capfd):
+    keys = TINY | {"trials": 6, "storage": POSTGRES, "name": secrets.token_hex(4)}
+    factory = hangs_in_run(2, tmp_path)
+    commands = [
+        in_process(partial(tune, "a2c", factory, out=tmp_path / out, **keys)) for out in "abc"
+    ]
+    victim = hung_worker(tmp_path).ppid()
+    os.kill(victim, signal.SIGKILL)
+    for command in commands:
+        command.join()
+    assert sorted(command.exitcode for command in commands) == [-signal.SIGKILL, 0, 0]
+
+    result = tune("a2c", factory, out=tmp_path / "a", **keys)
+    assert counted(result.study) == 6
+    assert any("failed_trial" in trial.system_attrs for trial in result.study.trials)
+    assert len({path.read_text() for path in tmp_path.glob("*/best.yaml")}) == 1
+    password = result.study._storage._backend.engine.url.password
+    files = [path.read_bytes() for path in tmp_path.glob("*/*")]
+    shown = f"{files}{capfd.readouterr()}{result}{result.study.user_attrs}"
+    assert password not in shown
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql+psycopg://me:{word}@127.0.0.1:{port}/db",
+        "postgresql+psycopg://me@127.0.0.1:{port}/db?password={word}",
+        "postgresql://me:a@{word}@127.0.0.1:{port}/db",
+        "postgresql://me:{word}",
+        "nonsense://me:{word}@127.0.0.1:{port}/db",
+        "me:{word}@127.0.0.1",
+    ],
+)
+def test_no_error_shows_the_password(tmp_path, monkeypatch, url):
+    monkeypatch.setattr("pg_plugins.tuning.storage._ATTEMPTS", 1)
+    word = secrets.token_hex(4)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = url.format(word=word, port=closed.getsockname()[1])
+        with pytest.raises(ValueError, match="storage") as caught:
+            Address.parse(url, tmp_path, "study").open()
+    assert word not in "".join(traceback.format_exception(caught.value))

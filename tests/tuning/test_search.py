@@ -1,0 +1,140 @@
+import math
+
+import gymnasium as gym
+import optuna
+import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from pg_plugins.tuning import RunFailed
+from tests.tuning.toys import Bandit, counted, in_run, load, search, states
+
+
+def test_the_trials_do_not_depend_on_the_number_of_workers(tmp_path):
+    one, many = (
+        search(tmp_path / str(n), workers=n, trials=8, sampler="random", pruner="none")
+        for n in (1, 6)
+    )
+    assert states(many) == ["COMPLETE"] * 8
+    assert [(t.params, t.value) for t in one.trials] == [(t.params, t.value) for t in many.trials]
+    assert one.trials[0].user_attrs["arguments"]["learning_rate"] == 7e-4
+
+
+def test_a_larger_total_carries_on_with_new_draws(tmp_path):
+    before = search(tmp_path, trials=2).trials
+    study = search(tmp_path, trials=4)
+    assert study.trials[:2] == before
+    assert len({trial.params["learning_rate"] for trial in study.trials}) == counted(study) == 4
+
+
+def rising():
+    """Evaluation env number n pays n at its first evaluation, and 10 n at its second."""
+    made = []
+
+    class Rising(Bandit):
+        def reset(self, *, seed=None, options=None):
+            if seed is not None:
+                made.append(seed)
+                self.pay = (len(set(made)) // 2) * 10 ** (made.count(seed) - 1) / 4
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, self.pay, *rest
+
+    return Rising
+
+
+@pytest.mark.parametrize(
+    ("keys", "reports"),
+    [
+        ({"objective": "final"}, [1, 10, (10 + 2) / 2, (10 + 20) / 2]),
+        ({"objective": "auc"}, [1, 5.5, (5.5 + 2) / 2, (5.5 + 11) / 2]),
+    ],
+)
+def test_a_trial_scores_the_mean_of_its_seeds(tmp_path, keys, reports):
+    [trial] = search(tmp_path, rising(), trials=1, seeds=2, **keys).trials
+    assert trial.intermediate_values == dict(enumerate(reports, start=1))
+    assert trial.value == reports[-1]
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_wilcoxon_is_given_one_result_for_each_seed(tmp_path):
+    [trial] = search(tmp_path, rising(), trials=1, seeds=2, pruner="wilcoxon").trials
+    assert trial.intermediate_values == {1: 10, 2: 20}
+
+
+def test_pruned_trials_count_and_stop_early(tmp_path):
+    study = search(tmp_path, trials=2, pruner={"name": "threshold", "lower": 5})
+    assert states(study) == ["PRUNED"] * 2
+    assert list(study.trials[1].intermediate_values) == [1]
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_a_sampler_may_run_out(tmp_path):
+    keys = {"one_minus_gamma": [0.01], "gae_lambda": [1.0], "learning_rate": [7e-4, 0.1]}
+    fixed = {"max_grad_norm": 1, "ent_coef": 0, "policy": "LinearPolicy"}
+    fixed |= {f"normalize_{name}": False for name in ("advantage", "rewards", "observations")}
+    sampler = optuna.samplers.BruteForceSampler()
+    assert counted(search(tmp_path, trials=9, sampler=sampler, space=keys, **fixed)) == 2
+
+
+def test_a_diverged_trial_is_recorded_and_the_study_goes_on(tmp_path):
+    def on_step(env):
+        if env.steps == 20 and not (tmp_path / "done").exists():
+            (tmp_path / "done").touch()
+            env.reward = math.nan
+
+    study = search(tmp_path, lambda: Bandit(on_step=on_step), trials=2)
+    assert states(study) == ["PRUNED", "COMPLETE"]
+    assert "NaN or infinite" in study.trials[0].user_attrs["diverged"]
+
+
+def test_the_users_value_error_stops_the_study_and_its_trial_is_kept(tmp_path):
+    def broken_physics():
+        raise ValueError("negative mass")
+
+    factory = in_run(2, tmp_path, broken_physics)
+    with pytest.raises(RunFailed, match=r"(?s)in broken_physics.*ValueError: negative mass"):
+        search(tmp_path, factory, trials=3)
+    assert states(load(tmp_path)) == ["COMPLETE", "FAIL", "WAITING"]
+    study = search(tmp_path, factory, trials=3)
+    assert counted(study) == 3
+    assert study.trials[2].params == study.trials[1].params
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"algo": "ppo"}, "algo is 'a2c', not 'ppo'"),
+        ({"factory": None, "env": "CartPole-v1"}, "env is 'TuningBandit-v0', not 'CartPole-v1'"),
+        ({"factory": lambda: gym.make("CartPole-v1")}, "env is .*CartPole"),
+        ({"steps": 64}, "steps is 32, not 64"),
+        ({"space": {"ent_coef": [0.0, 1.0]}}, "space.ent_coef is"),
+    ],
+)
+def test_another_study_is_refused_in_the_folder_and_in_the_storage(tmp_path, change, message):
+    keys = {"factory": None, "trials": 1, "storage": f"sqlite:///{tmp_path}/study.db"}
+    search(tmp_path / "first", **keys)
+    for out, advice in {"first": "--out", "second": "--name"}.items():
+        with pytest.raises(ValueError, match=f"{message}.*{advice}"):
+            search(tmp_path / out, **keys | change)
+    assert states(load(tmp_path)) == ["COMPLETE"]
+
+
+def test_another_runs_model_is_not_overwritten(tmp_path):
+    (tmp_path / "model.zip").write_text("precious")
+    with pytest.raises(ValueError, match="would be overwritten"):
+        search(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda: gym.wrappers.NormalizeObservation(Bandit()),
+        lambda: VecNormalize(make_vec_env(Bandit)),
+    ],
+)
+def test_statistics_that_the_model_would_lose_are_refused(tmp_path, factory):
+    with pytest.raises(ValueError, match="normalize_observations"):
+        search(tmp_path, factory)
