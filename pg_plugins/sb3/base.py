@@ -62,7 +62,11 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         "TorchRLPolicy": TorchRLPolicy,
     }
     _schedules = (*Checkpointing._schedules, "critic_learning_rate")
-    _optional_settings: ClassVar[tuple[str, ...]] = ("seed", "critic_learning_rate")
+    _optional_settings: ClassVar[tuple[str, ...]] = (
+        "seed",
+        "critic_learning_rate",
+        "_stats_window_size",
+    )
     _unused_settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -182,8 +186,10 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         self._refresh_loss()
         if rollout.mask is not None and not rollout.mask.any():
             return
+        latest = getattr(policy.action_dist, "distribution", None)
         with self._own_generators():
             self._update(rollout)
+        policy.action_dist.distribution = latest  # One that holds a graph would stop `deepcopy`.
         self._update_statistics()
 
         self.logger.record("train/explained_variance", rollout.explained_variance())
@@ -215,4 +221,5 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
 
     def _own_features(self) -> list[str]:
         features = [name for name, value in self._extensions().items() if value != "fixed"]
-        return [*super()._own_features(), *features]
+        groups = ["critic_learning_rate"] if self._has_critic_group else []
+        return [*super()._own_features(), *features, *groups]

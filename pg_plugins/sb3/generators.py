@@ -15,8 +15,8 @@ _AS_THEY_ARE = nullcontext()
 class OwnGenerators(BaseAlgorithm):
     """While a seeded or loaded model learns, the global generators hold its own states.
 
-    So sampling, shuffling, dropout and an env that uses `np.random` all draw what they would in
-    Stable-Baselines3 with that seed, and a checkpoint holds it all.
+    So sampling, shuffling, dropout and an env that uses `np.random` all draw from the streams
+    that they would in Stable-Baselines3 with that seed, and a checkpoint holds them all.
     """
 
     _generator_states: dict[str, Any] | None = None
@@ -54,7 +54,7 @@ class OwnGenerators(BaseAlgorithm):
     @contextmanager
     def _seeding(self) -> Iterator[None]:
         """Surrounds building the model. Loaded states outlast it, unless the seed is a new one."""
-        loaded = self._generator_states
+        loaded = None if hasattr(self, "policy") else self._generator_states
         yield
         if loaded is not None and self.seed == loaded["seed"]:
             self._generator_states = loaded

@@ -185,12 +185,15 @@ class Parts(OnPolicyAlgorithm):
     def _update_learning_rate(self, optimizers: Any) -> None:
         self._split_optimizer()
         super()._update_learning_rate(optimizers)
-        if self.critic_learning_rate is not None:
-            rate = self._now(self.critic_learning_rate)
-            self.logger.record("train/critic_learning_rate", rate)
-            for group in self.policy.optimizer.param_groups:
-                if "critic" in group:
-                    group["lr"] = rate
+        critic_rate = self._now(self.critic_learning_rate)
+        if critic_rate is not None:
+            self.logger.record("train/critic_learning_rate", critic_rate)
+        for group in self.policy.optimizer.param_groups:
+            name = "learning_rate"
+            if critic_rate is not None and "critic" in group:
+                name, group["lr"] = "critic_learning_rate", critic_rate
+            # A schedule that ends at 0 may round to just below it.
+            require(group["lr"] > -1e-12, name, "at least 0 throughout training", group["lr"])
 
 
 def _takes(kind: type, name: str) -> bool:

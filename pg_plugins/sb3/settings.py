@@ -71,11 +71,13 @@ _SWITCHES = (
 def check_settings(model: Any) -> None:
     """Refuse the model's bad settings, and turn NumPy scalars into Python's numbers."""
     settings = vars(model)
+    # A file of another algorithm's brings settings that this one never reads.
+    taken = {"_stats_window_size", *_arguments(type(model))}.difference(model._unused_settings)
     for name in (*_RULES, *_SWITCHES):
         value = settings.get(name)
         if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
             value = settings[name] = value.item()
-        if name not in settings or name in model._unused_settings:
+        if name not in settings or name not in taken:
             continue
         if name in _SWITCHES:
             require(value in (True, False), name, "True or False", value)
@@ -87,7 +89,7 @@ def check_settings(model: Any) -> None:
 def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
     """Raise for the first of `names`, if there are any."""
     for name in names:
-        known = {known for c in algorithm.__mro__[:-1] for known in signature(c).parameters}
+        known = _arguments(algorithm)
         hint = "".join(f" Did you mean {x!r}?" for x in get_close_matches(name, known - {name}, 1))
         raise UnknownSetting(
             f"{algorithm.__name__} got an unexpected keyword argument {name!r}.{hint}"
@@ -110,6 +112,10 @@ def require_batches(model: Any) -> None:
 def require(holds: bool, name: str, expected: str, value: Any) -> None:
     if not holds:
         raise BadSetting(f"`{name}` must be {expected}, got {value!r}.")
+
+
+def _arguments(algorithm: type) -> set[str]:
+    return {name for base in algorithm.__mro__[:-1] for name in signature(base).parameters}
 
 
 def _number(name: str, rule: _Rule, value: Any) -> float:

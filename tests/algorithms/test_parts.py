@@ -116,3 +116,10 @@ def test_a_shared_extractor_runs_once_for_each_minibatch(settings):
     )
     model.learn(16)
     assert passes.count(True) == 4
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "critic_learning_rate"])
+def test_a_schedule_that_turns_negative_is_refused(name):
+    model = build(PPO, **SHORT, **{name: lambda progress: 1e-3 * (progress - 0.5)})
+    with pytest.raises(ValueError, match=f"`{name}` must be at least 0"):
+        model.learn(48)

@@ -135,6 +135,8 @@ class Checkpointing(BaseAlgorithm):
         """The model before its networks are built, once `kwargs` are known to be its settings."""
         blank = cls(policy=data["policy_class"], env=None, _init_setup_model=False)  # type: ignore[call-arg]
         vars(blank).update(data)
+        if "stats_window_size" in kwargs:  # the one argument that SB3 keeps under another name
+            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
         known = {*dir(blank), *inspect.signature(cls).parameters}
         if unknown := sorted(kwargs.keys() - known):
             raise TypeError(f"{cls.__name__}.load() got unknown settings: {', '.join(unknown)}")
