@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", metavar="N", type=int, default=1, help="processes (default: %(default)s)")
     add("--out", metavar="DIR", type=path, required=True, help="the study's folder")
     add("--storage", metavar="URL", help="an Optuna database (default: DIR/study.db)")
-    add("--name", default="pg-plugins", help="the study's name there (default: %(default)s)")
+    add("--name", default="pg-plugins", help="the study's name in it (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -48,7 +48,9 @@ class Finals:
         means = interquartile_mean(scores)
         # Many tie where the return has a ceiling. The steadiest wins, and then the quickest.
         areas = [sum(sum(curve or ()) for curve in row) for row in curves]
-        order = np.lexsort((np.negative(areas), [row.count(None) for row in curves], -means))
+        order = sorted(
+            range(len(trials)), key=lambda i: (-means[i], curves[i].count(None), -areas[i])
+        )
         best = order[0]
         luckiest = np.where([c is None for c in curves[best]], -np.inf, scores[best]).argmax()
         winner = replace(candidates[best], seed=self.plan.run_seeds("final")[luckiest])

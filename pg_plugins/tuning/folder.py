@@ -50,7 +50,7 @@ def identity_of(plan: Plan, space: SearchSpace, env: str) -> dict[str, Any]:
 def refuse_another(saved: dict[str, Any], ours: dict[str, Any], where: str, option: str) -> None:
     found = Settings.from_data(saved).differences(Settings.from_data(ours))
     # Another algorithm or env also changes the space, which would bury the cause.
-    if found := [phrase for phrase in found if not phrase.startswith("space.")] or found:
+    if found := [phrase for phrase in found if not phrase.startswith("space[")] or found:
         raise ValueError(
             f"{where} holds a study whose {'; '.join(found)}. Start a new one with {option}"
         )

@@ -69,7 +69,8 @@ class Plan:
             raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
         if not isinstance(self.space, dict):
             raise ValueError(f"space must hold `name: range` pairs, not {self.space!r:.80}")
-        self.make_sampler(), self.make_pruner()
+        self.make_sampler()  # To refuse a wrong name before any work is done.
+        self.make_pruner()
 
     def run_seeds(self, stage: Stage) -> list[int]:
         """No two runs of a stage, and no two stages, share an env's seed."""

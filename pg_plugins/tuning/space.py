@@ -7,7 +7,6 @@ from typing import Any
 
 from gymnasium import spaces
 from optuna import Trial
-from optuna.distributions import distribution_to_json
 from stable_baselines3.common.preprocessing import is_image_space
 
 from pg_plugins.runs.models import completed, constructor_arguments
@@ -92,7 +91,7 @@ class SearchSpace:
                 yield from (self.settings(self.default_params | {p.name: x}) for x in p.extremes())
 
     def to_data(self) -> dict[str, str]:
-        return {f"space.{name}": distribution_to_json(d) for name, d in self.distributions.items()}
+        return {f"space[{p.name}]": repr(p.distribution) for p in self.parameters}
 
     def _with(self, values: dict[str, Any]) -> Settings:
         data = self.base.to_data()

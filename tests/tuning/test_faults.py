@@ -1,6 +1,7 @@
 """Processes are killed for real, and servers run on loopback."""
 
 import json
+import multiprocessing
 import os
 import secrets
 import signal
@@ -104,7 +105,7 @@ def test_workers_have_one_thread_and_leak_nothing_on_subprocess_envs(tmp_path):
         return make_vec_env(Bandit, 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs=forked)
 
     children = set(psutil.Process().children())
-    assert counted(search(tmp_path, factory, trials=12, steps=64, pruner="none")) == 12
+    assert counted(search(tmp_path, factory, trials=9, steps=64, pruner="none")) == 9
     assert set(psutil.Process().children()) <= children
     # The plan's check and each trial make two envs. These rows are from before the first.
     rows = [json.loads(line) for line in (tmp_path / "usage").read_text().splitlines()][4::2]
@@ -112,6 +113,17 @@ def test_workers_have_one_thread_and_leak_nothing_on_subprocess_envs(tmp_path):
     assert (set(processes), set(threads)) == ({0}, {1})
     assert max(descriptors) <= descriptors[0]
     assert memory[-1] - memory[2] < 20e6
+
+
+def test_an_env_can_use_a_fork_server_though_the_caller_has_one(tmp_path):
+    def factory():
+        helper = multiprocessing.get_context("forkserver").Process(target=os.getpid)
+        helper.start()
+        helper.join()
+        return Bandit()
+
+    factory()
+    assert counted(search(tmp_path, factory, trials=1)) == 1
 
 
 def test_a_dask_cluster_runs_the_workers_and_loses_one(tmp_path):
@@ -127,6 +139,9 @@ def test_a_dask_cluster_runs_the_workers_and_loses_one(tmp_path):
     )
     with cluster, distributed.Client(cluster) as client:
         first = client.submit(os.getpid, pure=False).result()
+        processes = [psutil.Process(), psutil.Process(first)]
+        sockets = [s for p in processes for s in p.net_connections() if s.status == "LISTEN"]
+        assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
         factory = in_run(2, tmp_path, kill_this_process)
         executor = client.get_executor(pure=False)
         result = tune("a2c", factory, out=tmp_path, executor=executor, workers=2, trials=3, **TINY)

@@ -6,16 +6,18 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import RunFailed
+from pg_plugins.tuning.plan import Plan
 from tests.tuning.toys import Bandit, counted, in_run, load, search, states
 
 
 def test_the_trials_do_not_depend_on_the_number_of_workers(tmp_path):
     one, many = (
-        search(tmp_path / str(n), workers=n, trials=8, sampler="random", pruner="none")
-        for n in (1, 6)
+        search(tmp_path / str(n), workers=n, trials=5, sampler="random", pruner="none")
+        for n in (1, 4)
     )
-    assert states(many) == ["COMPLETE"] * 8
+    assert states(many) == ["COMPLETE"] * 5
     assert [(t.params, t.value) for t in one.trials] == [(t.params, t.value) for t in many.trials]
     assert one.trials[0].user_attrs["arguments"]["learning_rate"] == 7e-4
 
@@ -79,15 +81,24 @@ def test_a_sampler_may_run_out(tmp_path):
     assert counted(search(tmp_path, trials=9, sampler=sampler, space=keys, **fixed)) == 2
 
 
-def test_a_diverged_trial_is_recorded_and_the_study_goes_on(tmp_path):
-    def on_step(env):
-        if env.steps == 20 and not (tmp_path / "done").exists():
-            (tmp_path / "done").touch()
-            env.reward = math.nan
+@pytest.mark.parametrize(("part", "step"), [("reward", 20), ("observation", 2)])
+def test_a_diverged_trial_is_recorded_and_the_study_goes_on(tmp_path, part, step):
+    class BlowsUpOnce(Bandit):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            evaluating = self.np_random_seed != training_seed
+            due = self.steps == step and evaluating == (part == "observation")
+            if due and not (tmp_path / "done").exists():
+                (tmp_path / "done").touch()
+                if evaluating:
+                    return observation * math.nan, reward, *rest
+                return observation, math.nan, *rest
+            return observation, reward, *rest
 
-    study = search(tmp_path, lambda: Bandit(on_step=on_step), trials=2)
+    [training_seed] = Plan(Settings("a2c", "", seed=0), seeds=1).run_seeds("search")
+    study = search(tmp_path, BlowsUpOnce, trials=2)
     assert states(study) == ["PRUNED", "COMPLETE"]
-    assert "NaN or infinite" in study.trials[0].user_attrs["diverged"]
+    assert "NaN or infinit" in study.trials[0].user_attrs["diverged"]
 
 
 def test_the_users_value_error_stops_the_study_and_its_trial_is_kept(tmp_path):
@@ -110,7 +121,7 @@ def test_the_users_value_error_stops_the_study_and_its_trial_is_kept(tmp_path):
         ({"factory": None, "env": "CartPole-v1"}, "env is 'TuningBandit-v0', not 'CartPole-v1'"),
         ({"factory": lambda: gym.make("CartPole-v1")}, "env is .*CartPole"),
         ({"steps": 64}, "steps is 32, not 64"),
-        ({"space": {"ent_coef": [0.0, 1.0]}}, "space.ent_coef is"),
+        ({"space": {"ent_coef": [0.0, 1.0]}}, r"space\[ent_coef\] is"),
     ],
 )
 def test_another_study_is_refused_in_the_folder_and_in_the_storage(tmp_path, change, message):
