@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
+from pg_plugins.functional.errors import NotFinite
 from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
 
 MAX_TRACED_BATCH = 256  # past this, torch is as fast, and each new size would cost a trace
@@ -21,7 +22,7 @@ def predict(calls: PolicyCalls, observation: Any, deterministic: bool) -> np.nda
     parts = calls.parts(batch)
     for part in parts:
         if not is_finite(part):
-            raise ValueError("The observation given to `predict` contains NaN or infinity.")
+            raise NotFinite("The observation given to `predict` contains NaN or infinity.")
     custom = type(policy).predict is not BasePolicy.predict or "predict" in policy.__dict__
     if custom or len(parts[0]) > MAX_TRACED_BATCH:
         return None
