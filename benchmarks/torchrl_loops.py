@@ -50,7 +50,7 @@ def our_parts(model: Any, env_id: str) -> Callable[[int], int]:
     def update(batch: TensorDictBase) -> None:
         if not isinstance(model, NPG):
             return _descend(loss(batch), optimizer, model.max_grad_norm)
-        NaturalGradientStep(loss)(batch)
+        NaturalGradientStep(loss, trace=False)(batch)
         for _ in range(model.n_critic_updates):
             for rows in torch.randperm(len(batch)).split(model.batch_size):
                 _descend(loss(batch[rows]).select("loss_critic"), optimizer, torch.inf)

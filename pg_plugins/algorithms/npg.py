@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -77,14 +78,14 @@ class NPG(Algorithm):
         return TRPOLoss, self._coefficients() | {"critic_coeff": 1.0}
 
     def _actor_step(self, **settings: Any) -> NaturalGradientStep:
-        return NaturalGradientStep(self.loss_module, **settings)
+        return self._natural_step(NaturalGradientStep, **settings)
 
     def _update(self, rollout: Rollout) -> None:
         set_mode(self._trained_policy(), False)
-        rows = rollout.counted_rows()
+        rows = rollout.masked_rows()
         if self.sub_sampling_factor > 1:
-            chosen = rollout.shuffled_rows()[:: self.sub_sampling_factor]
-            rows = {key: array[chosen] for key, array in rollout.rows().items()}
+            chosen = np.random.permutation(len(rows["action"]))[:: self.sub_sampling_factor]
+            rows = {key: array[chosen] for key, array in rows.items()}
         actor_step = self._actor_step(
             max_kl=self.target_kl, cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
         )

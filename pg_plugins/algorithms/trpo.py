@@ -8,7 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from pg_plugins.algorithms.npg import NPG
-from pg_plugins.optim import TrustRegionStep
+from pg_plugins.optim import NaturalGradientStep, TrustRegionStep
 
 
 class TRPO(NPG):
@@ -74,9 +74,9 @@ class TRPO(NPG):
             **options,
         )
 
-    def _actor_step(self, **settings: Any) -> TrustRegionStep:
-        return TrustRegionStep(
-            self.loss_module,
+    def _actor_step(self, **settings: Any) -> NaturalGradientStep:
+        return self._natural_step(
+            TrustRegionStep,
             shrinking_factor=self.line_search_shrinking_factor,
             max_tries=self.line_search_max_iter,
             **settings,

@@ -24,6 +24,11 @@ def reverse_scan(term: Tensor, decay: Tensor) -> Tensor:
     steps = len(term)
     if steps <= 1:
         return term
+    if steps <= 8:  # too few for pairing to save operations
+        backwards = [term[-1]]
+        for t in reversed(range(steps - 1)):
+            backwards.append(term[t] + decay[t] * backwards[-1])
+        return torch.stack(backwards[::-1])
     if steps % 2:
         return reverse_scan(_pad(term, 1), _pad(decay, 1))[:steps]
     even_decay, odd_decay, odd_term = decay[::2], decay[1::2], term[1::2]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,23 +13,24 @@ class Backup:
     """A copy of some parameters and buffers. It is for the memory that they have now."""
 
     def __init__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
-        self._live = [tensor.detach() for tensor in (*parameters, *buffers)]
-        self._saved = [tensor.clone() for tensor in self._live]
+        self._live: list[Any] = [tensor.detach() for tensor in (*parameters, *buffers)]
+        # NumPy handles a small array in a fraction of the time that torch takes.
+        self._in_numpy = all(t.is_cpu and t.dtype != torch.bfloat16 for t in self._live)
+        if self._in_numpy:
+            self._live = [tensor.numpy() for tensor in self._live]
         self._parameters = self._live[: len(parameters)]
-        # On the CPU, NumPy does the same in a fraction of the time for each small tensor.
-        self._arrays: list[np.ndarray] = []
-        if all(t.is_cpu and t.is_contiguous() and t.dtype == torch.float32 for t in parameters):
-            self._arrays = [tensor.numpy().reshape(-1) for tensor in self._parameters]
+        self.save()
 
     def save(self) -> None:
-        torch._foreach_copy_(self._saved, self._live)
+        self._saved = list(map(np.ndarray.copy if self._in_numpy else Tensor.clone, self._live))
 
     def restore(self) -> None:
-        torch._foreach_copy_(self._live, self._saved)
+        for live, saved in zip(self._live, self._saved, strict=True):
+            live[...] = saved
 
     def overflowed(self) -> bool:
         """Whether a parameter is not finite, or so large that its square is not."""
-        if self._arrays:
-            flat = np.concatenate(self._arrays)
+        if self._in_numpy:
+            flat = np.concatenate(self._parameters, axis=None)
             return not math.isfinite(np.vdot(flat, flat))
         return not torch.stack(torch._foreach_norm(self._parameters)).sum().isfinite()

@@ -142,7 +142,10 @@ class FlatOptimizer:
     def _settings(self) -> tuple[Any, ...]:
         optimizer = self._optimizer
         groups = [(id(group), {**group, "lr": None}) for group in optimizer.param_groups]
-        return id(optimizer.state), groups, self.obstacle()
+        # The runs hold the state's memory, so a tensor that replaces one has another address.
+        state = [x for entry in optimizer.state.values() for x in entry.values()]
+        addresses = [x.data_ptr() if type(x) is Tensor else id(x) for x in state]
+        return addresses, groups, self.obstacle()
 
     def _plan(self, used: Used) -> bool:
         optimizer, self._used = self._optimizer, None
@@ -161,7 +164,7 @@ class FlatOptimizer:
         flats = list(views(self._weights, self._parameters))
         self._copies = [(p.detach().numpy(), flats[n].numpy()) for n, p in stepped.items()]
         lists = [group["params"] for group in optimizer.param_groups]
-        self._snapshot = Snapshot([lists, optimizer.state], gradients=False, ignored=())
+        self._snapshot = Snapshot([lists], gradients=False, ignored=())
         self._kernel, self._planned, self._used = _KERNELS[type(optimizer)], self._settings(), used
         return True
 

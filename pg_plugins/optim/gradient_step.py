@@ -1,23 +1,22 @@
 """One first-order update of a loss module: loss, gradient, norm clip and optimiser step."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
+from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
 from pg_plugins.tracing import Traced, threads_for
 
-Arrays = Mapping[NestedKey, np.ndarray]
 Stats = dict[str, float]
 
 
@@ -66,10 +65,8 @@ class GradientStep:
 
     def __call__(self, batch: TensorDictBase) -> Stats:
         """Take the step. Returns the loss's scalar outputs, ``"loss"`` and ``"grad_norm"``."""
-        entries: Any = batch.items(include_nested=True, leaves_only=True)
-        arrays = {k: x.detach().numpy() if x.is_cpu else x.detach() for k, x in entries}
         with self.updating(batch.numel()):
-            stats = self.gradient(arrays, batch.ndim)
+            stats = self.gradient(as_arrays(batch), batch.ndim)
             self.apply()
         return stats
 
@@ -90,12 +87,12 @@ class GradientStep:
 
     def gradient(self, batch: Arrays, batch_dims: int = 1) -> Stats:
         """Compute the gradient of a batch, for `apply`."""
-        self._latest = self._traced(tuple(batch), batch_dims)
+        self._latest = self._guard.alongside(self._differentiate, tuple(batch), batch_dims)
         return self._stats(self._latest.unchecked(*batch.values()))
 
     def over_rows(self, data: Arrays) -> Callable[[np.ndarray], Stats]:
         """`gradient`, as a function of which rows of `data` are the batch."""
-        self._latest = self._traced(tuple(data), 1)
+        self._latest = self._guard.alongside(self._differentiate, tuple(data), 1)
         call = self._latest.over_rows(*data.values())
         return lambda rows: self._stats(call(rows))
 
@@ -117,8 +114,7 @@ class GradientStep:
         self._limit = self._vector.new_zeros(())
         self._limit_value = math.nan
         self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
-        self._functions: dict[Hashable, Traced] = {}
-        self._guard = self._latest = Traced(
+        self._guard: Traced = Traced(
             tuple,
             [self.loss_module, parameters, self.held, self._vector, self._limit],
             gradients=True,
@@ -126,6 +122,7 @@ class GradientStep:
             device=self._vector.device,
             enabled=self._trace,
         )
+        self._latest = self._guard
 
     def _check(self) -> None:
         if not (self._guard.check() & self._flat.check()):
@@ -136,17 +133,10 @@ class GradientStep:
             self._limit.fill_(self.max_grad_norm)
             self._limit_value = self.max_grad_norm
 
-    def _traced(self, keys: tuple[NestedKey, ...], batch_dims: int) -> Traced:
-        if (keys, batch_dims) not in self._functions:
-            function = partial(self._differentiate, keys, batch_dims)
-            self._functions[keys, batch_dims] = self._guard.alongside(function)
-        return self._functions[keys, batch_dims]
-
     def _differentiate(
         self, keys: Sequence[NestedKey], batch_dims: int, *tensors: Tensor
     ) -> tuple[Tensor, tuple[str, ...], Used]:
-        batch = TensorDict(dict(zip(keys, tensors, strict=True)), tensors[0].shape[:batch_dims])
-        outputs = dict(self.loss_module(batch).items())
+        outputs = dict(self.loss_module(as_batch(keys, batch_dims, tensors)).items())
         if self._terms is not None:
             outputs = {name: outputs[name] for name in self._terms}
         losses = {name: x for name, x in outputs.items() if name.startswith("loss_")}

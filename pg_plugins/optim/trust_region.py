@@ -1,13 +1,16 @@
 """Natural-gradient steps on an actor, with and without a line search."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import NestedKey
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from pg_plugins.functional.distributions import kl_divergence, parameters
 from pg_plugins.functional.errors import NotFinite
@@ -19,8 +22,11 @@ from pg_plugins.functional.natural_gradient import (
 )
 from pg_plugins.functional.surrogates import masked_mean
 from pg_plugins.objectives import PolicyLoss
+from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
 from pg_plugins.optim.flat import views
-from pg_plugins.tracing import threads_for
+from pg_plugins.tracing import Traced, threads_for
+
+Keys = Sequence[NestedKey]
 
 
 class NaturalGradientStep:
@@ -35,6 +41,8 @@ class NaturalGradientStep:
         max_kl: ``eps``, the bound on the batch's mean ``KL(pi_old || pi)``.
         cg_max_steps: The most Fisher-vector products to spend on ``x``.
         cg_damping: What is added to the Fisher matrix's diagonal.
+        trace: ``False`` runs everything through plain torch.
+        ignored: See :class:`pg_plugins.tracing.Traced`.
     """
 
     def __init__(
@@ -44,6 +52,8 @@ class NaturalGradientStep:
         max_kl: float = 0.01,
         cg_max_steps: int = 15,
         cg_damping: float = 0.1,
+        trace: bool = True,
+        ignored: Collection[str] = (),
     ) -> None:
         if not (max_kl > 0 and cg_max_steps > 0 and cg_damping >= 0):
             raise ValueError(
@@ -52,65 +62,110 @@ class NaturalGradientStep:
             )
         self.loss_module, self.max_kl = loss_module, max_kl
         self.cg_max_steps, self.cg_damping = cg_max_steps, cg_damping
+        self._weights: list[Tensor] = []
+        self._guard = self._latest = Traced(
+            tuple,
+            [loss_module, self._weights],
+            gradients=True,
+            ignored=ignored,
+            device=loss_module.entropy_coeff.device,
+            enabled=trace,
+        )
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Update the actor. Returns the ``"objective"`` and ``"kl"`` reached, and ``"stepped"``."""
-        size = sum(weight.numel() for weight in self.loss_module.actor_network.parameters())
-        with torch.enable_grad(), threads_for(size * batch.numel()), _evaluating(self.loss_module):
-            return self._step(self.loss_module.with_advantage(batch))
+        loss = self.loss_module
+        size = sum(weight.numel() for weight in loss.actor_network.parameters())
+        with torch.enable_grad(), threads_for(size * batch.numel()), _evaluating(loss):
+            batch = loss.with_advantage(batch)
+            outputs = self._distribution(batch[:1])[1]
+            self._weights[:] = reached_by(outputs, list(loss.actor_network.parameters()))
+            self._guard.check()
+            return self._step(as_arrays(batch), batch.ndim)
+
+    @property
+    def status(self) -> dict[str, str]:
+        """The path that the latest Fisher-vector product took, and why."""
+        return {"natural gradient": self._latest.status}
 
     def _fractions(self) -> Iterable[float]:
         """The parts of the full step to try, in order."""
         return [1.0]
 
-    def _accepts(self, gain: Tensor, kl: Tensor) -> bool:
-        return bool(gain.isfinite() and kl.isfinite())
+    def _accepts(self, gain: float, kl: float) -> bool:
+        return math.isfinite(gain + kl)
 
-    def _step(self, batch: TensorDictBase) -> dict[str, float]:
-        actor, mask = self.loss_module.actor_network, self.loss_module.mask(batch)
-        old = actor.get_dist(batch.copy())
-        outputs = parameters(old, batch.shape)
-        weights = reached_by(outputs, list(actor.parameters()))
-        objective = self._objective(batch)
-        if not objective.isfinite():
-            raise NotFinite(f"The policy's objective is {objective.item()}. No step was taken.")
+    def _step(self, batch: Arrays, batch_dims: int) -> dict[str, float]:
+        start, fisher, measure = (
+            self._guard.alongside(function, tuple(batch), batch_dims)
+            for function in (self._start, self._fisher, self._measure)
+        )
+        objective, old, gradient = start.unchecked(*batch.values())
+        if not math.isfinite(objective):
+            raise NotFinite(f"The policy's objective is {objective}. No step was taken.")
+        result = {"objective": float(objective), "kl": 0.0, "stepped": 0.0}
+        if not self._weights:
+            return result
 
-        def mean_kl(new: Tensor) -> Tensor:
-            return masked_mean(kl_divergence(old, outputs.detach(), new), mask)
-
-        def measure() -> tuple[Tensor, Tensor]:
-            new = parameters(actor.get_dist(batch.copy()), batch.shape)
-            return self._objective(batch) - objective, mean_kl(new)
-
-        step, (gain, kl, stepped) = None, (0.0, 0.0, 0.0)
-        if weights:
-            fisher = fisher_product(outputs, mean_kl, weights)
-            damped = partial(_damped, fisher, self.cg_damping)
-            gradient = flat_gradient(objective, weights)
-            step = natural_step(gradient, damped, self.max_kl, self.cg_max_steps)
-        if step is not None:
-            gain, kl, stepped = self._search(weights, step, measure)
-        return {"objective": objective.item() + gain, "kl": kl, "stepped": stepped}
+        product, self._latest = fisher.staged(*batch.values()), fisher
+        step = natural_step(
+            torch.from_numpy(gradient),
+            lambda v: torch.from_numpy(product(v.numpy())[0]) + self.cg_damping * v,
+            self.max_kl,
+            self.cg_max_steps,
+        )
+        if step is None:
+            return result
+        return self._search(step, result, partial(measure.unchecked, old, *batch.values()))
 
     @torch.no_grad()
     def _search(
-        self, weights: list[Tensor], step: Tensor, measure: Callable[[], tuple[Tensor, Tensor]]
-    ) -> tuple[float, float, float]:
-        start = torch.cat([weight.reshape(-1) for weight in weights])
+        self, step: Tensor, before: dict[str, float], measure: Callable[[], list[Any]]
+    ) -> dict[str, float]:
+        start = torch.cat([weight.reshape(-1) for weight in self._weights])
         accepted = False
         try:
             for fraction in self._fractions():
-                _assign(weights, start + fraction * step)
+                _assign(self._weights, start + fraction * step.to(start.device))
                 try:
-                    gain, kl = measure()
+                    objective, kl = map(float, measure())
                 except ValueError:  # so long a step that the distribution is invalid
                     continue
-                if accepted := self._accepts(gain, kl):
-                    return gain.item(), kl.item(), 1.0
+                if accepted := self._accepts(objective - before["objective"], kl):
+                    return {"objective": objective, "kl": kl, "stepped": 1.0}
         finally:
             if not accepted:
-                _assign(weights, start)
-        return 0.0, 0.0, 0.0
+                _assign(self._weights, start)
+        return before
+
+    def _start(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> list[Tensor | None]:
+        """The objective, the distribution's parameters and the objective's gradient."""
+        batch = as_batch(keys, batch_dims, tensors)
+        objective = self._objective(batch)
+        gradient = flat_gradient(objective, self._weights) if self._weights else None
+        return [objective, self._distribution(batch)[1], gradient]
+
+    def _fisher(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> Callable[[Tensor], Any]:
+        batch = as_batch(keys, batch_dims, tensors)
+        like, outputs = self._distribution(batch)
+        mean_kl = partial(self._mean_kl, batch, like, outputs.detach())
+        product = fisher_product(outputs, mean_kl, self._weights)
+        return lambda v: [product(v)]
+
+    @torch.no_grad()
+    def _measure(self, keys: Keys, batch_dims: int, old: Tensor, *tensors: Tensor) -> list[Tensor]:
+        batch = as_batch(keys, batch_dims, tensors)
+        like, new = self._distribution(batch)
+        return [self._objective(batch), self._mean_kl(batch, like, old, new)]
+
+    def _distribution(self, batch: TensorDictBase) -> tuple[Distribution, Tensor]:
+        distribution = self.loss_module.actor_network.get_dist(batch.copy())
+        return distribution, parameters(distribution, batch.shape)
+
+    def _mean_kl(
+        self, batch: TensorDictBase, like: Distribution, old: Tensor, new: Tensor
+    ) -> Tensor:
+        return masked_mean(kl_divergence(like, old, new), self.loss_module.mask(batch))
 
     def _objective(self, batch: TensorDictBase) -> Tensor:
         terms = self.loss_module(batch).items()
@@ -147,8 +202,8 @@ class TrustRegionStep(NaturalGradientStep):
     def _fractions(self) -> Iterable[float]:
         return (self.shrinking_factor**n for n in range(self.max_tries))
 
-    def _accepts(self, gain: Tensor, kl: Tensor) -> bool:
-        return super()._accepts(gain, kl) and bool(gain > 0 and kl < self.max_kl)
+    def _accepts(self, gain: float, kl: float) -> bool:
+        return super()._accepts(gain, kl) and gain > 0 and kl < self.max_kl
 
 
 @contextmanager
@@ -161,10 +216,6 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
-
-
-def _damped(product: Callable[[Tensor], Tensor], damping: float, v: Tensor) -> Tensor:
-    return product(v) + damping * v
 
 
 def _assign(weights: list[Tensor], vector: Tensor) -> None:

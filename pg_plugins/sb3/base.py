@@ -186,7 +186,7 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         self._refresh_loss()
         if rollout.mask is not None and not rollout.mask.any():
             return
-        latest = getattr(policy.action_dist, "distribution", None)
+        latest: Any = getattr(policy.action_dist, "distribution", None)
         with self._own_generators():
             self._update(rollout)
         policy.action_dist.distribution = latest  # One that holds a graph would stop `deepcopy`.

@@ -1,7 +1,6 @@
 """Runs a TorchRL value estimator on a rollout, traced, and puts its results in the buffer."""
 
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -23,7 +22,6 @@ class Estimation:
         self._guard = self.latest = Traced(
             tuple, [estimator], ignored=SCRATCH, device=device, enabled=trace
         )
-        self._functions: dict[Hashable, Traced] = {}
 
     def __call__(self, rollout: Rollout, last_values: np.ndarray, more: Arrays, pad: bool) -> None:
         """`more` has the `"reward"` and `"done"` of each step, and may have other entries.
@@ -50,10 +48,7 @@ class Estimation:
         buffer.advantages, buffer.returns = advantages[:steps], returns[:steps]
 
     def _call(self, inputs: Arrays) -> list[np.ndarray]:
-        keys = tuple(inputs)
-        if keys not in self._functions:
-            self._functions[keys] = self._guard.alongside(partial(self._estimate, keys))
-        self.latest = self._functions[keys]
+        self.latest = self._guard.alongside(self._estimate, tuple(inputs))
         attributes = vars(self.estimator)
         critic, attributes["value_network"] = attributes["value_network"], None
         try:

@@ -1,13 +1,14 @@
 """Connects a model's parts to their traced forms, which are made at first use and never saved."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from pg_plugins.estimators import MonteCarlo, score_norms
-from pg_plugins.optim import GradientStep
+from pg_plugins.objectives import PolicyLoss
+from pg_plugins.optim import GradientStep, NaturalGradientStep
 from pg_plugins.sb3.collecting import Collecting
 from pg_plugins.sb3.estimation import Estimation
 from pg_plugins.sb3.horizons import FixedSteps
@@ -16,7 +17,7 @@ from pg_plugins.sb3.normalization import normalize_rewards
 from pg_plugins.sb3.parts import Parts
 from pg_plugins.sb3.policy_calls import SCRATCH, PolicyCalls
 from pg_plugins.sb3.predicting import predict
-from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, as_tensordict
+from pg_plugins.sb3.rollout import Arrays, Rollout, as_tensordict
 
 
 @dataclass
@@ -25,6 +26,7 @@ class _Traces:
     calls: PolicyCalls | None = None
     estimation: Estimation | None = None
     step: GradientStep | None = None
+    actor_step: NaturalGradientStep | None = None
 
 
 class FastPath(Collecting, Parts):
@@ -43,8 +45,8 @@ class FastPath(Collecting, Parts):
             report["predict"] = traces.calls.latest_prediction.status
         if traces.estimation is not None:
             report["advantage"] = traces.estimation.latest.status
-        if traces.step is not None:
-            report |= traces.step.status
+        for step in (traces.actor_step, traces.step):
+            report |= step.status if step else {}
         return {stage: path for stage, path in report.items() if "not run yet" not in path}
 
     def predict(
@@ -87,6 +89,16 @@ class FastPath(Collecting, Parts):
             )
         step.max_grad_norm = self.max_grad_norm
         return step
+
+    def _natural_step(
+        self, kind: type[NaturalGradientStep], **settings: Any
+    ) -> NaturalGradientStep:
+        """The actor's step on the model's loss, with these settings."""
+        traces, loss = self._current_traces(), cast(PolicyLoss, self.loss_module)
+        if traces.actor_step is None or traces.actor_step.loss_module is not loss:
+            traces.actor_step = kind(loss, trace=self.trace, ignored=SCRATCH)
+        vars(traces.actor_step).update(settings)
+        return traces.actor_step
 
     def _update_statistics(self) -> None:
         rollout = self._rollout
@@ -146,6 +158,5 @@ class FastPath(Collecting, Parts):
         return rewards
 
     def _score_norms(self, rollout: Rollout) -> np.ndarray:
-        mask: Arrays = {} if rollout.mask is None else {MASK: rollout.mask.ravel()}
-        norms = score_norms(self.actor, as_tensordict(rollout.rows() | mask, self.device))
+        norms = score_norms(self.actor, as_tensordict(rollout.masked_rows(), self.device))
         return norms.numpy(force=True).reshape(rollout.buffer.rewards.shape)

@@ -41,9 +41,7 @@ class PolicyCalls:
         self._evaluate = self.forward.alongside(self._evaluation)
         prepare = partial(set_mode, policy, False)
         self._sample = traced(partial(self._prediction, False), [policy], prepare=prepare)
-        self._mode = self.latest_prediction = self._sample.alongside(
-            partial(self._prediction, True)
-        )
+        self._mode = self.latest_prediction = self._sample.alongside(self._prediction, True)
         self._noise_tensors: list[Tensor] = []
         self._noise_arrays: list[np.ndarray] = []
         self._inspect()
@@ -86,7 +84,7 @@ class PolicyCalls:
 
     def _with_noise(self, call: Any, observation: Observation) -> list[Any]:
         distribution, inputs = self.policy.action_dist, self.parts(observation)
-        if isinstance(distribution, StateDependentNoiseDistribution):
+        if "exploration_mat" in distribution.__dict__:  # gSDE
             inputs = [*inputs, *self._noise(distribution)]
         distribution.distribution = _OnDemand(self.policy, observation)  # type: ignore[assignment]
         return call(*inputs)

@@ -145,8 +145,10 @@ class Recording:
             result = result.reshape(stored.shape)
             # The two ways differ in rounding, and a callback that only watches must not change
             # the run. So a step keeps its own number only where a callback has changed something.
-            same = np.abs(result - stored) <= 1e-5 * (1 + np.abs(stored)) if has_values else True
-            np.copyto(stored, result, where=same)
+            if has_values:
+                same = np.abs(result - stored) <= 1e-5 * (1 + np.abs(stored))
+                result = np.where(same, result, stored)
+            stored[...] = result
 
     def _refuse(self, quantity: str, array: np.ndarray, actions: np.ndarray | None) -> None:
         if actions is not None and not is_finite(actions):

@@ -52,6 +52,10 @@ class Rollout:
             arrays[key] = self._by_step(getattr(self.buffer, name), name != "actions")
         return {key: flat(array) for key, array in (arrays | self.extras).items()}
 
+    def masked_rows(self) -> Arrays:
+        """`rows`, with the mask if there is one."""
+        return self.rows() if self.mask is None else self.rows() | {MASK: self.mask.ravel()}
+
     def counted_rows(self) -> Arrays:
         """`rows`, without those that do not count."""
         rows = self.rows()

@@ -43,6 +43,10 @@ def best(scores: ndarray, axis: int, out: ndarray) -> None:
     scores.argmax(axis, out)
 
 
+def count(out: ndarray) -> None:
+    out[...] = np.arange(len(out))
+
+
 def positions(rows: ndarray, columns: ndarray, shape: tuple[int, int], out: ndarray) -> None:
     try:
         out[...] = np.ravel_multi_index((rows, columns), shape)

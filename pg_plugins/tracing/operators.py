@@ -373,7 +373,7 @@ def _flat_positions(b: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor | 
     """Where one `index` per row of `x` lies in the flattened `x`. Raises if out of range."""
     if x.ndim != 2 or dim % 2 != 1 or index.shape != (len(x), 1):
         return None
-    rows = b.constant(torch.arange(len(x)), torch.int64)
+    rows = b.call(kernels.count, shape=[len(x)], dtype=torch.int64)
     columns = b.reshape(index, [-1])
     shape = tuple(x.shape)
     return b.call(kernels.positions, rows, columns, shape, shape=rows.shape, dtype=torch.int64)

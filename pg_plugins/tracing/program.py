@@ -14,14 +14,25 @@ from pg_plugins.tracing.builder import Builder, Step, storage, tensors_in
 
 
 class Program:
-    """Fill `inputs`, then `run`. Outputs that are not tensors are the same every time."""
+    """Fill `inputs`, then `run`. Outputs that are not tensors are the same every time.
 
-    def __init__(self, builder: Builder, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> None:
+    A `staged` program can then `rerun` with another last input, doing only what depends on it.
+    """
+
+    def __init__(
+        self, builder: Builder, inputs: Sequence[Tensor], outputs: Sequence[Any], staged: bool
+    ) -> None:
         steps, needed = _without_dead_steps(builder.steps, outputs)
-        memory = _Memory(builder.scratch, steps, kept=[*inputs, *tensors_in(outputs)])
+        first, second = _stages(steps, inputs[-1]) if staged else (steps, [])
+        steps, carried = first + second, [step.args for step in second]
+        made_later = set(map(storage, tensors_in([step.outs for step in second])))
+        kept = [value for value in tensors_in(carried) if storage(value) not in made_later]
+        memory = _Memory(builder.scratch, steps, kept=[*inputs, *tensors_in(outputs), *kept])
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
         self.torch_steps = sum(step.in_torch for step in steps)
         self._calls = [partial(step.function, *step.bind(memory)) for step in steps]
+        self._second_stage = self._calls[len(first) :]
+        self._last_input = memory(inputs[-1]) if staged else np.empty(0)
         self._outputs = [
             memory(output).copy if isinstance(output, Tensor) else partial(_same, output)
             for output in outputs
@@ -34,10 +45,14 @@ class Program:
         return len(self._calls)
 
     def run(self) -> list[Any]:
-        return self._context.run(self._run)
+        return self._context.run(self._run, self._calls)
 
-    def _run(self) -> list[Any]:
-        for call in self._calls:
+    def rerun(self, last_input: np.ndarray) -> list[Any]:
+        self._last_input[...] = last_input
+        return self._context.run(self._run, self._second_stage)
+
+    def _run(self, calls: Sequence[Any]) -> list[Any]:
+        for call in calls:
             call()
         return [output() for output in self._outputs]
 
@@ -55,6 +70,18 @@ def _without_dead_steps(steps: list[Step], outputs: Sequence[Any]) -> tuple[list
             needed.update(map(storage, tensors_in(step.args)))
             live.append(step)
     return live[::-1], needed
+
+
+def _stages(steps: list[Step], varying: Tensor) -> tuple[list[Step], list[Step]]:
+    """The steps that do not depend on `varying`, and those that do."""
+    stages: tuple[list[Step], list[Step]] = [], []
+    dependent = {storage(varying)}
+    for step in steps:
+        depends = not dependent.isdisjoint(map(storage, tensors_in(step.args)))
+        stages[depends].append(step)
+        if depends:
+            dependent.update(map(storage, step.outs))
+    return stages
 
 
 class _Memory:

@@ -79,6 +79,8 @@ class Snapshot:
             self._visit(root, foreign=False)
 
         self.storages = set(map(storage, self._tensors))
+        # Held so that no new tensor can take the address of one that was replaced.
+        self._memory = [tensor.untyped_storage() for tensor in self._tensors]
         self._kinds = list(map(type, self._modules))
         self._copies = [container.copy() for container in self._containers]
         self._objects = list(map(call, self._getters))
@@ -161,8 +163,8 @@ class Snapshot:
         if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
             raise Untraceable("it has a lazy or sparse tensor")
         self._tensors.append(tensor)
-        # The alias also keeps the memory, so that no new tensor can take its address.
-        self._probes += [tensor.data_ptr, partial(tensor.is_set_to, tensor.detach())]
+        layout = tensor.is_contiguous if tensor.is_contiguous() else tensor.stride
+        self._probes += [tensor.data_ptr, tensor.numel, layout]
         if self._gradients:
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
                 raise Untraceable("a parameter has a hook")

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from copy import copy
-from operator import is_
+from functools import partial
+from operator import attrgetter, is_
 from threading import RLock
 from typing import Any
 
@@ -16,6 +17,7 @@ from pg_plugins.tracing.recorder import Recorder
 from pg_plugins.tracing.watch import Setback, Watch
 
 MAX_SHAPES = 32  # programs kept; further input shapes run eagerly
+_layout = attrgetter("shape", "dtype")
 
 
 class Traced:
@@ -48,16 +50,20 @@ class Traced:
         self._off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
         self._off = self._off if enabled else "tracing is turned off"
         self._lock = RLock()  # a program has one set of arrays
+        self._others: dict[Hashable, Traced] = {}
         self._start(function)
 
-    def alongside(self, function: Callable[..., Sequence[Any]]) -> "Traced":
-        """Another function of the same modules. One `check` then serves both."""
-        other = copy(self)
-        other._start(function)
+    def alongside(self, function: Callable[..., Any], *constants: Hashable) -> "Traced":
+        """Another function of the same modules, after `constants`. One `check` serves both."""
+        other = self._others.get((function, constants))
+        if other is None:
+            other = self._others[function, constants] = copy(self)
+            other._start(partial(function, *constants))
         return other
 
-    def _start(self, function: Callable[..., Sequence[Any]]) -> None:
+    def _start(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self._staged = False
         self._programs: dict[Hashable, Program] = {}
         self._setbacks: dict[Hashable, Setback] = {}
         self._reason: str | None = "it has not run yet"
@@ -90,7 +96,7 @@ class Traced:
 
     def unchecked(self, *arrays: np.ndarray) -> list[Any]:
         """A call that skips `check`, for loops in which no other code can run."""
-        key = tuple([(array.shape, array.dtype) for array in arrays])
+        key = _key(arrays)
         program = self._programs.get(key)
         if program is None:
             return self._first_call(key, arrays)
@@ -119,6 +125,32 @@ class Traced:
 
         return call
 
+    def staged(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
+        """`unchecked`, for a function that returns a function of one more tensor.
+
+        What the outer function computes from `arrays` is done once, not at each call. The inner
+        one must draw no random numbers.
+        """
+        if not self._staged:
+            self._outer, self._staged = self._function, True
+            self._function = lambda *tensors: self._outer(*tensors[:-1])(tensors[-1])
+        rerun: Callable[[np.ndarray], list[Any]] | None = None
+
+        def call(last: np.ndarray) -> list[Any]:
+            nonlocal rerun
+            if rerun is not None:
+                return rerun(last)
+            outputs = self.unchecked(*arrays, last)
+            if self.replayed:
+                rerun = self._programs[_key((*arrays, last))].rerun
+            else:
+                with torch.set_grad_enabled(self._watch.gradients):
+                    inner = self._outer(*map(self._tensor, arrays))
+                rerun = lambda last: _arrays(inner(self._tensor(last)))  # noqa: E731
+            return outputs
+
+        return call
+
     def _first_call(self, key: Hashable, arrays: Sequence[np.ndarray]) -> list[Any]:
         with torch.inference_mode(False), torch.set_grad_enabled(self._watch.gradients):
             inputs = [self._tensor(array) for array in arrays]
@@ -126,7 +158,7 @@ class Traced:
             outputs = self._function(*inputs) if self._reason else self._trace(key, inputs)
         if outputs is None:
             return self.unchecked(*arrays)
-        return [x.numpy(force=True).copy() if isinstance(x, Tensor) else x for x in outputs]
+        return _arrays(outputs)
 
     def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
         if isinstance(array, Tensor):  # already on an accelerator
@@ -171,6 +203,14 @@ class Traced:
             self._setbacks.setdefault(key, Setback()).add(self._reason)
             return self._function(*inputs) if outputs is None else outputs
         self._watch.snapshot = snapshot
-        self._programs[key] = Program(recorder.builder, recorder.inputs, values)
+        self._programs[key] = Program(recorder.builder, recorder.inputs, values, self._staged)
         self._setbacks.pop(key, None)
         return None
+
+
+def _key(arrays: Sequence[np.ndarray]) -> Hashable:
+    return tuple(map(_layout, arrays))
+
+
+def _arrays(outputs: Sequence[Any]) -> list[Any]:
+    return [x.numpy(force=True).copy() if isinstance(x, Tensor) else x for x in outputs]

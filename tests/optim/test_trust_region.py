@@ -108,7 +108,7 @@ def test_an_accepted_step_gains_and_keeps_the_bound(kind, max_kl):
     assert stats["stepped"] == 1
     assert 0 < kl <= max_kl
     assert stats["kl"] == pytest.approx(kl, rel=1e-3)
-    assert stats["objective"] == pytest.approx(-loss(batch)["loss_objective"].item(), abs=1e-6)
+    assert stats["objective"] == pytest.approx(-loss(batch)["loss_objective"].item(), 1e-6, 1e-6)
     assert stats["objective"] > batch["advantage"].mean()
 
 

@@ -198,3 +198,20 @@ def test_one_thread_restores_the_setting_after_an_error():
     with pytest.raises(KeyboardInterrupt), one_thread():
         raise KeyboardInterrupt
     assert thread_counts() == {2}
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_staged_function_follows_both_of_its_inputs(enabled):
+    network = nn.Linear(3, 3)
+
+    def outer(x):
+        hidden = network(x).tanh()
+        return lambda v: [((hidden * v).exp() + hidden.square()) * v]
+
+    traced = Traced(outer, [network], enabled=enabled)
+    for (x,) in batches(2, 3, count=3):
+        call = traced.staged(x)
+        for (v,) in batches(2, 3, count=4):
+            expected = outer(torch.from_numpy(x))(torch.from_numpy(v))[0]
+            np.testing.assert_allclose(call(v)[0], expected.detach(), rtol=1e-5, atol=1e-6)
+    assert traced.replayed == enabled

@@ -24,6 +24,7 @@ from pg_plugins.sb3.envs.codec import (
 from pg_plugins.sb3.envs.final_observation import protect_final_observations
 from pg_plugins.sb3.envs.gymnasium_vector import from_vector_env
 from pg_plugins.sb3.envs.plain import PlainVecEnv
+from pg_plugins.sb3.envs.quick_copies import quicken_copies
 from pg_plugins.sb3.envs.torchrl_env import TorchRLVecEnv
 
 
@@ -74,6 +75,7 @@ class EnvAdapting(BaseAlgorithm):
             env = PlainVecEnv(as_vec_env(env))
         if not isinstance(env, PlainVecEnv):
             env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        quicken_copies(env)
         protect_final_observations(env)
         return env
 
