@@ -23,6 +23,11 @@ def relu(x: ndarray, out: ndarray) -> None:
     np.maximum(x, out, out=out)
 
 
+def negative_part(x: ndarray, out: ndarray) -> None:
+    out.fill(0)
+    np.fmin(x, out, out=out)  # NaN is not negative
+
+
 def where(condition: ndarray, x: ndarray, y: ndarray, out: ndarray) -> None:
     out[...] = np.where(condition, x, y)
 

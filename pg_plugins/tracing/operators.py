@@ -80,7 +80,7 @@ def _elementwise(function: Callable[..., Any], b: Builder, like: Tensor, *xs: Op
     return b.map(function, *(b.cast(x, like.dtype) for x in xs))
 
 
-def _compare(function: np.ufunc, b: Builder, like: Tensor, x: Tensor, y: Operand) -> Tensor:
+def compare(function: np.ufunc, b: Builder, like: Tensor, x: Tensor, y: Operand) -> Tensor:
     dtype = torch.result_type(x, y)
     return b.map(function, b.cast(x, dtype), b.cast(y, dtype), dtype=torch.bool)
 
@@ -113,7 +113,7 @@ _COMPARISONS = {
     "ne": np.not_equal,
 }
 RULES.update({name: partial(_elementwise, f) for name, f in _ELEMENTWISE.items()})
-RULES.update({name: partial(_compare, f) for name, f in _COMPARISONS.items()})
+RULES.update({name: partial(compare, f) for name, f in _COMPARISONS.items()})
 
 
 @rule("mul")
@@ -168,31 +168,6 @@ def _where(b: Builder, like: Tensor, condition: Tensor, x: Operand, y: Operand) 
 @rule("masked_fill")
 def _masked_fill(b: Builder, like: Tensor, x: Tensor, mask: Tensor, fill: Operand) -> Tensor | None:
     return _where(b, like, mask, fill, x)
-
-
-@rule("relu")
-def _relu(b: Builder, like: Tensor, x: Tensor) -> Tensor:
-    # NumPy's maximum is several times slower against a number than against an array.
-    return b.map(kernels.relu, x)
-
-
-@rule("sigmoid")
-def _sigmoid(b: Builder, like: Tensor, x: Tensor) -> Tensor:
-    decay = b.map(np.exp, b.map(np.negative, b.cast(x, like.dtype)))
-    return b.map(np.reciprocal, b.map(np.add, decay, 1))
-
-
-@rule("tanh_backward")
-def _tanh_backward(b: Builder, like: Tensor, grad: Tensor, y: Tensor) -> Tensor:
-    return b.map(np.multiply, grad, b.map(np.subtract, 1, b.map(np.square, y)))
-
-
-@rule("threshold_backward")
-def _threshold_backward(b: Builder, like: Tensor, grad: Tensor, x: Tensor, at: float) -> Tensor:
-    # Multiplying the bits by 0 or 1 selects exactly, and is much quicker than NumPy's `where`.
-    bits = torch.int32 if like.dtype == torch.float32 else torch.int64
-    passes = b.map(np.invert, _compare(np.less_equal, b, like, x, at))
-    return b.map(np.multiply, grad.view(bits), b.cast(passes, bits)).view(like.dtype)
 
 
 # Products and reductions

@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from pg_plugins.tracing import activations  # noqa: F401 (it adds to the rules)
 from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
