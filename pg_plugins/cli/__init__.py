@@ -1,6 +1,7 @@
 """The `pg-plugins` command. Commands import torch only when they run, so `--help` is instant."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ _PROGRAM = "pg-plugins"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"://\S+", "://...", message)  # A misplaced URL may hold a password.
         self.exit(2, f"{_PROGRAM}: error: {message} (see {self.prog} --help)\n")
 
 

@@ -1,9 +1,10 @@
 """Score a saved model, and record a video of it if asked."""
 
 import argparse
+import re
 
 from pg_plugins.cli.options import add_settings_options, overrides, path
-from pg_plugins.runs.folder import RunFolder
+from pg_plugins.runs.folder import BEST_SETTINGS, RunFolder
 from pg_plugins.runs.settings import (
     EVALUATION_EPISODES,
     EVALUATION_SEED,
@@ -12,11 +13,12 @@ from pg_plugins.runs.settings import (
 )
 
 _CHANGEABLE = ("algo", "env", "env_kwargs", "device")
+_PYTHON_ADVICE = r"Give `load` a replacement .* trust=True"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL_OR_DIR", type=path, help="a run's folder, or a model's zip file")
+    add("model", metavar="MODEL_OR_DIR", type=path, help="a run's or study's folder, or a zip file")
     add_settings_options(parser)
     add("--episodes", metavar="N", help="episodes to play (default: %(default)s)")
     add("--seed", metavar="S", help="random seed (default: %(default)s)")
@@ -33,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = folder.model if is_folder else arguments.model
     if not model.is_file():
         raise ValueError(f"there is no model at {model}")
-    config = folder.settings if folder.settings.exists() else None
+    config = next((f for f in (folder.settings, folder.path / BEST_SETTINGS) if f.exists()), None)
     if config is None and not (arguments.algo and arguments.env):
         raise ValueError(f"{model} has no {folder.settings.name} beside it: pass --algo and --env")
     changes = overrides(arguments, "algo", "env")
@@ -48,15 +50,18 @@ def run(arguments: argparse.Namespace) -> None:
 
     from pg_plugins.runs.evaluation import evaluate
 
-    score = evaluate(
-        model,
-        settings,
-        episodes=episodes,
-        seed=seed,
-        deterministic=not arguments.stochastic,
-        video=arguments.video,
-        trust=arguments.trust,
-    )
+    try:
+        score = evaluate(
+            model,
+            settings,
+            episodes=episodes,
+            seed=seed,
+            deterministic=not arguments.stochastic,
+            video=arguments.video,
+            trust=arguments.trust,
+        )
+    except ValueError as error:
+        raise ValueError(re.sub(_PYTHON_ADVICE, "Pass --trust", str(error))) from error
     print(score)
     if arguments.video:
         print(f"  video     {arguments.video}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from pg_plugins.runs.settings import Settings, read_config
 
 DEFAULT_PARENT = Path("runs")
+BEST_SETTINGS = "best.yaml"  # In a study's folder, these are the settings of model.zip.
 
 # Names the ways in which a saved run's settings differ from those of the run at hand.
 Comparison = Callable[[Settings], list[str]]

@@ -6,6 +6,7 @@ import stable_baselines3
 from moviepy import VideoFileClip
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from torch import nn
 
 from pg_plugins.cli import main
 from pg_plugins.runs import evaluation
@@ -40,6 +41,17 @@ def test_a_stock_model_scores_as_in_sb3(cli):
     assert "pass --algo and --env" in cli("evaluate", "stock.zip", status=1).err
     options = ["--algo", "PPO", "--env", "CartPole-v1", "--seed", 7, "--episodes", 3]
     assert f"{mean:.2f} +/- {std:.2f}" in cli("evaluate", "stock.zip", *options).out
+
+
+def test_a_file_that_holds_code_needs_trust(cli):
+    model = stable_baselines3.PPO("MlpPolicy", "CartPole-v1")
+    model.policy_kwargs["activation_fn"] = lambda: nn.Tanh()
+    model.save("code.zip")
+    command = ["evaluate", "code.zip", "--algo", "ppo", "--env", "CartPole-v1", "--episodes", 1]
+    refusal = cli(*command, status=1).err
+    assert "'policy_kwargs'" in refusal
+    assert refusal.endswith(". Pass --trust to run the file's code.\n")
+    assert "Mean return" in cli(*command, "--trust").out
 
 
 def test_an_endless_episode_is_cut(cli, monkeypatch):
