@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning.plan import Plan, Stage
+from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.tasks import Tasks
 from pg_plugins.tuning.verdict import Verdict, interquartile_mean
@@ -76,10 +77,12 @@ class Finals:
         distinct: dict[str, FrozenTrial] = {}
         for trial in sorted(complete, key=lambda trial: -trial.values[0]):
             distinct.setdefault(_key(self.space.settings(trial.params)), trial)
-        ranked = list(distinct.values())
-        first = self.space.default_params.items()
-        rest = ranked[self.plan.finalists :]
-        return ranked[: self.plan.finalists] + [t for t in rest if first <= t.params.items()][:1]
+        chosen = dict(list(distinct.items())[: self.plan.finalists])
+        for trial in self.study.get_trials(deepcopy=False, states=COUNTED):
+            if self.space.default_params.items() <= trial.params.items():
+                chosen.setdefault(_key(self.space.settings(trial.params)), trial)
+                break
+        return list(chosen.values())
 
     def _curves(self, candidates: list[Settings], stage: Stage) -> list[Curves]:
         """Results are kept in the study, for a resumed command and for those that share it."""

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pg_plugins.runs.folder import BEST_SETTINGS, RunFolder
 from pg_plugins.runs.settings import Settings, read_config
 from pg_plugins.runs.yaml_data import dump_yaml
 from pg_plugins.sb3.checkpoints.files import writing
@@ -19,18 +20,30 @@ class StudyFolder:
         self.path = path
         self.database = path / "study.db"
         self.identity = path / "study.yaml"
-        self.best = path / "best.yaml"
+        self.best = path / BEST_SETTINGS
         self.zoo = path / "zoo.yaml"
         self.model = path / "model.zip"
         self.report = path / "report.html"
 
     def check(self, identity: dict[str, Any]) -> None:
-        if self.identity.exists():
-            refuse_another(read_config(self.identity), identity, str(self.path), "--out")
+        if not self.identity.exists():
+            self.refuse_results()
             return
-        for file in (self.best, self.zoo, self.model, self.report):
-            if file.exists():
-                raise ValueError(f"{file} would be overwritten. Choose another folder with --out")
+        saved = read_config(self.identity)
+        if not saved.keys() >= set(_BINDING):  # A config of the user's.
+            _refuse_overwriting([self.identity])
+        if RunFolder(self.path).settings.exists():  # `train` has used the folder since.
+            _refuse_overwriting([self.model])
+        refuse_another(saved, identity, str(self.path), "--out")
+
+    def refuse_results(self, by: str = "") -> None:
+        _refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
+
+
+def _refuse_overwriting(files: list[Path], by: str = "") -> None:
+    for file in files:
+        if file.exists():
+            raise ValueError(f"{file} would be overwritten{by}. Choose another folder with --out")
 
 
 def write(path: Path, content: bytes | str | dict[str, Any]) -> None:

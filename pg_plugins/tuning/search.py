@@ -8,6 +8,7 @@ import time
 import warnings
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import optuna
 from optuna.exceptions import ExperimentalWarning, UpdateFinishedTrialError
@@ -16,6 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
 from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.presence import killed, present
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.storage import HEARTBEAT_SECONDS
 from pg_plugins.tuning.tasks import Outcome, Tasks
@@ -45,19 +47,26 @@ class Search:
         self._asked = 0
         self._last_beat = -math.inf
 
-    def run(self, workers: Workers, bar: tqdm) -> None:
+    def run(self, workers: Workers, bar: tqdm, folder: Path) -> None:
         """Return when the study has its total, whichever commands ran the trials."""
-        if not self._trials():
-            self._study.enqueue_trial(self._space.default_params, skip_if_exists=True)
-        try:
-            while self._advance(workers, bar):
-                if not workers.busy:
-                    time.sleep(_POLL_SECONDS)
-                for trial, outcome in workers.finished(HEARTBEAT_SECONDS):
-                    self._tell(trial, outcome)
-        finally:
-            for trial_id in self._ours:
-                self._give_back(trial_id)
+        dead = killed(folder)
+        for running in self._running():
+            if _owner(running) in dead:
+                self._give_back(running._trial_id)
+        # Mending an env may take more failed commands than the first trial has retries.
+        trials = self._trials()
+        if all(trial.state == TrialState.FAIL for trial in trials):
+            self._study.enqueue_trial(self._space.default_params, skip_if_exists=not trials)
+        with present(folder) as self._name:
+            try:
+                while self._advance(workers, bar):
+                    if not workers.busy:
+                        time.sleep(_POLL_SECONDS)
+                    for trial, outcome in workers.finished(HEARTBEAT_SECONDS):
+                        self._tell(trial, outcome)
+            finally:
+                for trial_id in self._ours:
+                    self._give_back(trial_id)
 
     def _advance(self, workers: Workers, bar: tqdm) -> bool:
         """Start what there is room for. False if nothing is left to wait for."""
@@ -83,6 +92,8 @@ class Search:
             self._study.tell(trial, state=TrialState.FAIL)
             return
         self._ours.add(trial._trial_id)
+        self._storage.record_heartbeat(trial._trial_id)
+        self._storage.set_trial_system_attr(trial._trial_id, _owner_key(trial.number), self._name)
         if trial.number != self._asked:  # Another command has made the same seeded draws.
             self._study.sampler.reseed_rng()
         self._asked += 1
@@ -102,11 +113,11 @@ class Search:
         if time.monotonic() - self._last_beat < HEARTBEAT_SECONDS:
             return
         self._last_beat = time.monotonic()
-        # Optuna never fails a trial that was killed before its first beat, so all get one.
-        running = {t._trial_id for t in self._trials() if t.state == TrialState.RUNNING}
-        for trial_id in self._ours | (running - self._seen):
+        # Optuna never fails a trial that was killed before its first beat, so it is given one.
+        unowned = {trial._trial_id for trial in self._running() if not _owner(trial)}
+        for trial_id in self._ours | (unowned - self._seen):
             self._storage.record_heartbeat(trial_id)
-        self._seen |= running
+        self._seen |= unowned
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             optuna.storages.fail_stale_trials(self._study)
 
@@ -120,6 +131,18 @@ class Search:
 
     def _trials(self) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False)
+
+    def _running(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+
+
+def _owner(trial: FrozenTrial) -> str | None:
+    return trial.system_attrs.get(_owner_key(trial.number))
+
+
+def _owner_key(number: int) -> str:
+    """Numbered, because a retry inherits the attributes of the trial that failed."""
+    return f"owner of {number}"
 
 
 def _show(bar: tqdm, counted: list[FrozenTrial], elsewhere: int) -> None:

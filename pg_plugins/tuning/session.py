@@ -122,7 +122,7 @@ class Session:
             done = len(study.get_trials(deepcopy=False, states=COUNTED))
             search = Search(study.study_name, storage, self._plan, self._space, self._tasks)
             with self._bar("Search", total=self._plan.trials, initial=done, unit=" trials") as bar:
-                search.run(workers, bar)
+                search.run(workers, bar, self._folder.path)
             yield study, workers
 
     def _join(self, identity: dict[str, Any]) -> tuple[optuna.Study, RDBStorage]:
@@ -141,6 +141,7 @@ class Session:
         if "identity" not in study.user_attrs:
             if has_trials:
                 raise ValueError(f"the study {study.study_name!r} was not made by `tune`")
+            self._folder.refuse_results(f" by a new study in {self._address}")
             study.set_user_attr("identity", identity)
         refuse_another(study.user_attrs["identity"], identity, str(self._address), "--name")
         write(self._folder.identity, identity)

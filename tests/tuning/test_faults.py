@@ -17,7 +17,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 from threadpoolctl import threadpool_info
 
+from pg_plugins.cli import main
 from pg_plugins.tuning import RunFailed, tune
+from pg_plugins.tuning.presence import killed, present
 from pg_plugins.tuning.storage import Address
 from tests.tuning.toys import (
     TINY,
@@ -67,10 +69,20 @@ def test_a_run_that_kills_every_worker_stops_the_study(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_heartbeats")
-@pytest.mark.parametrize(("number", "left"), [(signal.SIGKILL, "RUNNING"), (signal.SIGINT, "FAIL")])
-def test_a_stopped_command_carries_on(tmp_path, in_process, number, left):
-    command = partial(search, tmp_path, hangs_in_run(3, tmp_path), trials=4)
-    process = in_process(command)
+@pytest.mark.parametrize(
+    ("number", "left", "next_out"),
+    [
+        (signal.SIGKILL, "RUNNING", "."),
+        (signal.SIGKILL, "RUNNING", "elsewhere"),
+        (signal.SIGINT, "FAIL", "."),
+    ],
+)
+def test_a_stopped_command_carries_on(tmp_path, monkeypatch, in_process, number, left, next_out):
+    if next_out == ".":  # In the same folder, it must not wait for the heartbeats to go stale.
+        monkeypatch.setattr("optuna.storages.fail_stale_trials", lambda study: None)
+    keys = {"trials": 4, "storage": f"sqlite:///{tmp_path}/study.db"}
+    command = partial(search, factory=hangs_in_run(3, tmp_path), **keys)
+    process = in_process(partial(command, tmp_path))
     worker = hung_worker(tmp_path)
     os.kill(process.pid, number)
     process.join()
@@ -78,13 +90,30 @@ def test_a_stopped_command_carries_on(tmp_path, in_process, number, left):
     before = load(tmp_path).trials
     assert [trial.state.name for trial in before[:3]] == ["COMPLETE", "COMPLETE", left]
 
-    study = command()
+    study = command(tmp_path / next_out)
     assert counted(study) == 4
     assert study.trials[:2] == before[:2]
     assert [t.state.name for t in study.trials if t.params == before[2].params] == [
         "FAIL",
         "COMPLETE",
     ]
+
+
+def test_only_a_killed_command_is_taken_for_dead(tmp_path, in_process):
+    def command():
+        with present(tmp_path):
+            (tmp_path / "ready").touch()
+            time.sleep(600)
+
+    process = in_process(command)
+    wait_until((tmp_path / "ready").exists)
+    [name] = (path.name for path in tmp_path.glob(".*"))
+    assert not killed(tmp_path)
+    process.kill()
+    process.join()
+    with present(tmp_path):
+        assert killed(tmp_path) == {name}
+    assert not list(tmp_path.glob(".*"))
 
 
 @pytest.mark.usefixtures("quick_heartbeats")
@@ -193,3 +222,9 @@ def test_no_error_shows_the_password(tmp_path, monkeypatch, url):
         with pytest.raises(ValueError, match="storage") as caught:
             Address.parse(url, tmp_path, "study").open()
     assert word not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_misspelt_option_does_not_show_the_password(capsys):
+    with pytest.raises(SystemExit):
+        main(["tune", "--out", "out", "--storge", "postgresql://me:secret@127.0.0.1/db"])
+    assert "--storge postgresql://... " in capsys.readouterr().err

@@ -3,6 +3,7 @@ import math
 import re
 from contextlib import chdir
 
+import optuna
 import pytest
 import yaml
 from torch import nn
@@ -49,6 +50,11 @@ def test_train_repeats_the_best_model_from_best_yaml(out, tmp_path):
     assert main(["train", "--config", str(out / "best.yaml"), "--out", str(tmp_path)]) == 0
     best, again = (PPO.load(f / "model.zip").policy.parameters_to_vector() for f in (out, tmp_path))
     assert (best == again).all()
+
+
+def test_evaluate_takes_a_studys_folder(out, capsys):
+    assert main(["evaluate", str(out), "--episodes", "1"]) == 0
+    assert "Mean return" in capsys.readouterr().out
 
 
 def test_the_report_is_whole_and_self_contained(out):
@@ -102,6 +108,19 @@ def test_tuning_finds_a_real_gain_and_a_rerun_repeats_no_work(tmp_path):
     (tmp_path / "envs").unlink()
     assert tune("a2c", factory, out=tmp_path, **keys).verdict == result.verdict
     assert (tmp_path / "envs").read_text() == "...."  # The plan's check, and the best model.
+
+
+def test_the_defaults_reach_the_finals_though_their_trial_was_pruned(tmp_path, monkeypatch):
+    class PrunesTheFirst(optuna.pruners.BasePruner):
+        def prune(self, study, trial):
+            return trial.number == 0
+
+    def numbers(study, plan, findings, env):
+        return str(sorted(trial.number for trial, _ in findings.finalists))
+
+    monkeypatch.setattr(session, "report_html", numbers)
+    result = tune("a2c", Bandit, out=tmp_path, trials=2, pruner=PrunesTheFirst(), **TINY)
+    assert result.folder.report.read_text() == "[0, 1]"
 
 
 def test_each_stage_is_scored_on_its_own_seeds_and_text_stays_text(tmp_path):

@@ -114,6 +114,15 @@ def test_the_users_value_error_stops_the_study_and_its_trial_is_kept(tmp_path):
     assert study.trials[2].params == study.trials[1].params
 
 
+def test_the_defaults_come_first_after_their_retries_are_spent(tmp_path, monkeypatch):
+    monkeypatch.setattr("pg_plugins.tuning.storage._MAX_RETRIES", 0)
+    factory = in_run(1, tmp_path, lambda: 1 / 0)
+    with pytest.raises(RunFailed):
+        search(tmp_path, factory, trials=1)
+    failed, complete = search(tmp_path, factory, trials=1).trials
+    assert complete.params == failed.params
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -133,10 +142,22 @@ def test_another_study_is_refused_in_the_folder_and_in_the_storage(tmp_path, cha
     assert states(load(tmp_path)) == ["COMPLETE"]
 
 
-def test_another_runs_model_is_not_overwritten(tmp_path):
-    (tmp_path / "model.zip").write_text("precious")
-    with pytest.raises(ValueError, match="would be overwritten"):
+@pytest.mark.parametrize("name", ["model.zip", "study.yaml"])
+def test_the_users_files_are_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("algo: a2c")
+    with pytest.raises(ValueError, match=f"{name} would be overwritten"):
         search(tmp_path)
+
+
+def test_a_studys_folder_is_not_overwritten_by_another_study_or_after_train(tmp_path):
+    search(tmp_path, trials=1)
+    (tmp_path / "model.zip").write_text("precious")
+    for other in ({"name": "other"}, {"storage": f"sqlite:///{tmp_path}/other.db"}):
+        with pytest.raises(ValueError, match="would be overwritten by a new study"):
+            search(tmp_path, trials=1, **other)
+    (tmp_path / "settings.yaml").write_text("seed: 0")
+    with pytest.raises(ValueError, match=r"model\.zip would be overwritten"):
+        search(tmp_path, trials=1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,40 @@
+"""Lock files that tell a command which of its predecessors in the folder were killed."""
+
+import secrets
+import socket
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+# A shared disk may not pass locks on to other machines, so each reads only its own.
+_PREFIX = f".lock-{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+
+@contextmanager
+def present(folder: Path) -> Iterator[str]:
+    """A name for this command, under which it holds a lock until it ends or dies."""
+    path = folder / f"{_PREFIX}{secrets.token_hex(8)}"
+    with _held(path, blocking=True):
+        yield path.name
+
+
+def killed(folder: Path) -> set[str]:
+    """The names of the commands that died here. Each is given once."""
+    names = set()
+    for path in folder.glob(f"{_PREFIX}*"):
+        with suppress(Timeout, PermissionError), _held(path, blocking=False):
+            names.add(path.name)
+    return names
+
+
+@contextmanager
+def _held(path: Path, blocking: bool) -> Iterator[None]:
+    with FileLock(path).acquire(blocking=blocking):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
