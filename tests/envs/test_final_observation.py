@@ -1,14 +1,16 @@
 """Envs that write every observation into one array."""
 
 import copy
+import pickle
+from contextlib import closing
 
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor
 
 from pg_plugins import PPO
-from pg_plugins.sb3.envs import CopyFinalObservation, as_vec_env
+from pg_plugins.sb3.envs import as_vec_env
 from tests.envs.toys import (
     ALGORITHMS,
     TRUE_TRANSITIONS,
@@ -46,10 +48,21 @@ def test_a_dummy_vec_env_keeps_its_envs_and_can_be_copied():
     assert transitions(VecMonitor(copy.deepcopy(venv))) == TRUE_TRANSITIONS
 
 
-def test_the_wrapper_protects_envs_in_other_processes():
-    makers = [lambda make=make: CopyFinalObservation(make()) for make in counters(reuse=True)]
-    env = AsyncVectorEnv(makers, context="fork", autoreset_mode=AutoresetMode.SAME_STEP)
-    try:
+def test_the_workers_of_a_subproc_vec_env_are_protected():
+    with closing(SubprocVecEnv(counters(reuse=True), "fork")) as venv:
+        tiny(PPO, VecMonitor(venv))
+        assert transitions(VecMonitor(venv)) == TRUE_TRANSITIONS
+    tiny(PPO, venv)  # A closed one still serves to build or load a model.
+
+
+def test_the_workers_of_an_async_vector_env_are_protected():
+    env = AsyncVectorEnv(counters(True), context="fork", autoreset_mode=AutoresetMode.SAME_STEP)
+    with closing(env):
         assert transitions(as_vec_env(env)) == TRUE_TRANSITIONS
-    finally:
-        env.close()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_of_a_protected_env_steps_by_itself(clone):
+    env = as_vec_env(sync(AutoresetMode.SAME_STEP, reuse=True)).env.envs[0]
+    assert clone(env).step(0)[0].tolist() == [0, 1]
+    assert env.state.tolist() == [0, 0]

@@ -2,6 +2,5 @@
 
 import pg_plugins._torchrl  # noqa: F401
 from pg_plugins.sb3.envs.adapting import EnvAdapting, as_vec_env
-from pg_plugins.sb3.envs.final_observation import CopyFinalObservation
 
-__all__ = ["CopyFinalObservation", "EnvAdapting", "as_vec_env"]
+__all__ = ["EnvAdapting", "as_vec_env"]

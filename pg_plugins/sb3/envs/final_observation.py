@@ -4,17 +4,12 @@ from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from pg_plugins._final_copies import copy_final_observations, copy_in_worker
 
-class CopyFinalObservation(gym.Wrapper):
-    """Copies each episode's last observation, for an env that reuses its observation array."""
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            observation = deepcopy(observation)
-        return observation, reward, terminated, truncated, info
+_HOOK = "_copy_final_observations"
 
 
 class _CopyingEnvList(list[gym.Env]):
@@ -36,7 +31,21 @@ class _CopyingEnvList(list[gym.Env]):
 
 
 def protect_final_observations(venv: VecEnv) -> None:
-    """Make the DummyVecEnv under ``venv``, if there is one, report true terminal observations."""
+    """Make SB3's own VecEnv under ``venv``, if there is one, report true terminal observations."""
     base = venv.unwrapped
     if isinstance(base, DummyVecEnv) and type(base).step_wait is DummyVecEnv.step_wait:
         base.envs = _CopyingEnvList(base)
+    elif type(base) is SubprocVecEnv and not (base.closed or base.waiting):
+        base.set_attr(_HOOK, copy_in_worker)
+        base.env_method(_HOOK)
+
+
+def protect_same_step_resets(env: VectorEnv) -> None:
+    """Make the Sync or Async env under ``env``, if there is one, report a true ``final_obs``."""
+    base = env.unwrapped
+    if isinstance(base, SyncVectorEnv):
+        for single in base.envs:
+            copy_final_observations(single)
+    elif isinstance(base, AsyncVectorEnv):
+        base.set_attr(_HOOK, copy_in_worker)
+        base.call(_HOOK)

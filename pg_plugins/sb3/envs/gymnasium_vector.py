@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
-from pg_plugins.sb3.envs.final_observation import CopyFinalObservation
+from pg_plugins.sb3.envs.final_observation import protect_same_step_resets
 from pg_plugins.sb3.envs.reset_steps import hide_from_wrappers
 
 
@@ -29,11 +29,8 @@ class GymnasiumVecEnv(BatchedVecEnv):
         self.reset_steps = self._dones if waits else None
         # A Monitor below knows best when an episode ends: losing a life may end none.
         self._monitored = self.has_attr("get_episode_rewards")
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
-            env.unwrapped.envs = [
-                sub if isinstance(sub, CopyFinalObservation) else CopyFinalObservation(sub)
-                for sub in env.unwrapped.envs
-            ]
+        if self._mode is AutoresetMode.SAME_STEP:
+            protect_same_step_resets(env)
 
     def reset(self) -> VecEnvObs:
         if any(options != self._options[0] for options in self._options):
