@@ -75,6 +75,9 @@ def entropy(distribution: D.Distribution) -> Tensor | None:
 
 def squashed_log_prob(distribution: Any, unsquashed: Tensor) -> Tensor:
     """``log p(u) - log |df/du|`` for the action ``f(u)``. Exact also where ``f`` saturates."""
+    if isinstance(distribution, D.Independent):
+        parts = squashed_log_prob(distribution.base_dist, unsquashed)
+        return per_step(parts, distribution.batch_shape)
     result, x = distribution.base_dist.log_prob(unsquashed), unsquashed
     for transform in distribution.transforms:
         y = transform(x)

@@ -46,7 +46,7 @@ class TorchRLPolicy(ActorCriticPolicy):
             raise ValueError("`actor` must have `get_dist`, as a ProbabilisticActor does.")
         if kwargs.get("use_sde"):
             raise ValueError("`use_sde` does not work with a TorchRL actor.")
-        kwargs["features_extractor_class"] = _Unchanged
+        kwargs |= {"features_extractor_class": _Unchanged, "share_features_extractor": True}
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self.actor, self.critic = actor, critic
         self.action_dist = _Distribution()  # type: ignore[assignment]
@@ -142,16 +142,16 @@ class _Distribution:
         return self.mode() if deterministic else self.sample()
 
     def sample(self) -> Tensor:
-        if not isinstance(self.distribution, D.TransformedDistribution):
+        if (transformed := self._transformed()) is None:
             return self.distribution.sample()
-        action = self.unsquashed = self.distribution.base_dist.sample()
-        for transform in self.distribution.transforms:
-            action = transform(action)
-        return action
+        self.unsquashed = transformed.base_dist.sample()
+        return D.ComposeTransform(transformed.transforms)(self.unsquashed)
 
     def mode(self) -> Tensor:
         if hasattr(type(self.distribution), "deterministic_sample"):
             return self.distribution.deterministic_sample
+        if (transformed := self._transformed()) is not None:
+            return D.ComposeTransform(transformed.transforms)(transformed.base_dist.mean)
         discrete = self.distribution.support.is_discrete
         return self.distribution.mode.nan_to_num() if discrete else self.distribution.mean
 
@@ -162,3 +162,10 @@ class _Distribution:
     def entropy(self) -> Tensor | None:
         exact = entropy(self.distribution)
         return None if exact is None else per_step(exact, exact.shape[:1])
+
+    def _transformed(self) -> Any:
+        """The distribution, without any `Independent` around it, if it transforms a sample."""
+        inner = self.distribution
+        while isinstance(inner, D.Independent):
+            inner = inner.base_dist
+        return inner if isinstance(inner, D.TransformedDistribution) else None

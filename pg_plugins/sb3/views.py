@@ -16,6 +16,8 @@ from torch import Tensor
 from torch import distributions as D
 
 from pg_plugins.functional.distributions import Product, squashed_log_prob
+from pg_plugins.functional.surrogates import sampled_entropy
+from pg_plugins.sb3.native import TorchRLPolicy
 
 
 def observation_keys(space: spaces.Space) -> list[NestedKey]:
@@ -103,6 +105,8 @@ class ActorView(_View):
         values, log_prob, entropy = policy.evaluate_actions(observations, actions)
         if unsquashed is not None:
             log_prob = exact_log_prob(policy, _rows(unsquashed, shape))
+        if entropy is None and isinstance(policy, TorchRLPolicy):  # SB3's keep SB3's estimate
+            entropy = sampled_entropy(log_prob)
         own = type(critic) is CriticView and critic.module is policy
         if critic is not None and (not own or critic._forward_hooks or critic._forward_pre_hooks):
             values = critic(batch.copy())["state_value"]

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from torch import distributions as D
 from torch.testing import assert_close
 
 import pg_plugins
@@ -97,3 +99,49 @@ def test_saturated_actions_keep_their_exact_log_probability(algorithm):
     assert 0 < (head.bias - before).abs().max() < 1
     logged = model.logger.name_to_value
     assert abs(logged.get("train/policy_objective", logged.get("train/approx_kl", 0))) < 0.5
+
+
+def test_an_entropy_bonus_widens_a_narrow_squashed_actor(algorithm):
+    """Where tanh is nearly straight, the entropy is the log of the spread plus a constant."""
+    torch.manual_seed(0)
+    actor = make_actor("tanh")
+    head = actor[0].module[2]
+    head.weight.data.zero_()
+    head.bias.data[:] = torch.tensor([0.0, 0, -2, -2])
+    own = {"actor": actor, "critic": make_critic(), "share_features_extractor": False}
+    options = {"policy_kwargs": own, "ent_coef": 1.0, "seed": 0}
+    model = algorithm("TorchRLPolicy", Dial(FEATURES, 2), **options, **short(algorithm))
+    batch = TensorDict({"observation": torch.zeros(50_000, FEATURES)}, [50_000])
+    with torch.no_grad():
+        batch = model.actor(batch)
+    batch["advantage"] = batch["value_target"] = torch.zeros(50_000)
+    scale = model.actor.get_dist(batch).base_dist.base_dist.scale[0]
+    (slope,) = torch.autograd.grad(scale.log().sum(), head.bias)
+    (found,) = torch.autograd.grad(model.loss_module(batch)["loss_entropy"], head.bias)
+    assert_close(-found[2:], slope[2:], rtol=0.2, atol=0)
+
+
+class Squashed(D.TransformedDistribution):
+    """Each part of the action has a log-probability of its own."""
+
+    def __init__(self, loc, scale):
+        super().__init__(D.Normal(loc, scale), D.TanhTransform())
+
+
+class JointlySquashed(D.Independent):
+    def __init__(self, loc, scale):
+        super().__init__(Squashed(loc, scale), 1)
+
+
+@pytest.mark.parametrize("kind", [Squashed, JointlySquashed])
+def test_a_squashed_actor_made_of_torchs_own_distributions(algorithm, kind):
+    torch.manual_seed(0)
+    actor = make_actor("tanh")
+    actor[-1].distribution_class, actor[0].module[2].bias.data[:2] = kind, 30
+    own, before = {"actor": actor, "critic": make_critic()}, weights(actor)
+    model = algorithm(
+        "TorchRLPolicy", Dial(FEATURES, 2), policy_kwargs=own, seed=0, **short(algorithm)
+    )
+    assert np.abs(model.learn(1).rollout_buffer.log_probs - 114).max() < 20
+    assert not torch.equal(weights(actor), before)
+    assert (model.predict(np.zeros(FEATURES), deterministic=True)[0] > 0.9999).all()
