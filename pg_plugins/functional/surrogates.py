@@ -42,10 +42,13 @@ def sampled_entropy(log_prob: Tensor) -> Tensor:
 
 
 def adapted_kl_coefficient(beta: float, kl: float, target: float) -> float:
-    """Double ``beta`` above 1.5 times the target KL, and halve it below the target over 1.5."""
-    if kl > 1.5 * target:
+    """Double ``beta`` above 1.5 times the target KL, and halve it below the target over 1.5.
+
+    It stops near 1e-8 and 1e8, or a target that is out of reach would drive it to 0 or infinity.
+    """
+    if kl > 1.5 * target and beta < 1e8:
         return 2 * beta
-    return beta / 2 if kl < target / 1.5 else beta
+    return beta / 2 if kl < target / 1.5 and beta > 1e-8 else beta
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:

@@ -85,6 +85,14 @@ def test_the_adaptive_penalty(kl, beta):
     assert adapted_kl_coefficient(3, kl, target=0.01) == beta
 
 
+@pytest.mark.parametrize(("kl", "limit"), [(0.0, 2**-27), (1.0, 2**27)])
+def test_the_adaptive_penalty_stays_usable_when_its_target_is_out_of_reach(kl, limit):
+    beta = 1.0
+    for _ in range(2_000):
+        beta = adapted_kl_coefficient(beta, kl, target=0.01)
+    assert beta == limit
+
+
 @pytest.mark.parametrize(
     ("advantage", "ratio", "moves"),
     [
