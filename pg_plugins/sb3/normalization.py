@@ -36,6 +36,8 @@ class Standardizer(nn.Module):
         return ((x - self.shift) * self.scale).clamp(-CLIP, CLIP)  # type: ignore[operator]
 
     def update(self, rows: np.ndarray) -> None:
+        if not len(rows):  # Every env spent the rollout on its reset.
+            return
         moments = RunningMeanStd()
         moments.mean, moments.var = self.mean.numpy(force=True), self.var.numpy(force=True)
         moments.count = self.count.item()

@@ -4,10 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-from gymnasium import spaces
+from gymnasium import make_vec, spaces
 from gymnasium.wrappers import vector as wrappers
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
+from pg_plugins import A2C
 from pg_plugins.sb3.envs import as_vec_env
 from tests.envs.toys import (
     ALGORITHMS,
@@ -143,3 +144,11 @@ def test_reset_steps_reach_no_loss_and_no_step_count(algorithm):
     )
     if algorithm in FIXED_STEPS:
         assert first.num_timesteps == envs[0].transitions
+
+
+def test_a_rollout_of_reset_steps_alone_leaves_the_built_in_statistics_as_they_are():
+    env = make_vec("CartPole-v1", vectorization_mode="vector_entry_point", max_episode_steps=3)
+    model = tiny(A2C, env, n_steps=1, normalize_observations=True).learn(9)
+    (part,) = model.policy.features_extractor.normalizer.parts
+    assert part.count == 9
+    assert part.mean.isfinite().all()
