@@ -26,7 +26,10 @@ def predict(calls: PolicyCalls, observation: Any, deterministic: bool) -> np.nda
     custom = type(policy).predict is not BasePolicy.predict or "predict" in policy.__dict__
     if custom or len(parts[0]) > MAX_TRACED_BATCH:
         return None
-    actions = env_actions(policy, policy.action_space, calls.predict(batch, deterministic))
+    actions = calls.predict(batch, deterministic)
+    if not is_finite(actions):
+        raise NotFinite("The action is NaN or infinite: the observation or a weight is too large.")
+    actions = env_actions(policy, policy.action_space, actions)
     return actions if is_batch else actions[0, ...]
 
 

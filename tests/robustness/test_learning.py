@@ -176,3 +176,10 @@ def test_saturated_actions_have_exact_log_probabilities(name):
         np.testing.assert_allclose(buffer.log_probs[3], exact.sum(1), rtol=1e-4)
 
     assert_finite(model.learn(ROLLOUT, Hooks(end=check)))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_predict_refuses_an_observation_that_overflows_inside_the_policy(deterministic):
+    model = tiny("PPO")
+    with pytest.raises(ValueError, match="observation or a weight is too large"):
+        model.predict(np.full(2, 1e300), deterministic=deterministic)
