@@ -29,7 +29,6 @@ class Program:
         kept = [value for value in tensors_in(carried) if storage(value) not in made_later]
         memory = _Memory(builder.scratch, steps, kept=[*inputs, *tensors_in(outputs), *kept])
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
-        self.torch_steps = sum(step.in_torch for step in steps)
         self._calls = [partial(step.function, *step.bind(memory)) for step in steps]
         self._second_stage = self._calls[len(first) :]
         self._last_input = memory(inputs[-1]) if staged else np.empty(0)
@@ -40,9 +39,6 @@ class Program:
         # Torch overflows and divides by zero in silence. NumPy keeps that choice in the context.
         self._context = Context()
         self._context.run(np.seterr, all="ignore")
-
-    def __len__(self) -> int:
-        return len(self._calls)
 
     def run(self) -> list[Any]:
         return self._context.run(self._run, self._calls)
