@@ -29,19 +29,37 @@ CLASSES: dict[str, tuple[type, list[str]]] = {
 
 def named_class(argument: str, name: Any) -> type:
     """The class that `name` stands for. ReLU, relu, nn.ReLU and torch.nn.ReLU are the same."""
+    if isinstance(name, type):
+        return name
+    choices = _choices(argument)
+    wanted = str(name).rpartition(".")[2].replace("_", "").lower()
+    for key, value in choices.items():
+        if key.lower() == wanted:
+            return value
+    raise ValueError(f"unknown {argument} {name!r}: choose from {', '.join(sorted(choices))}")
+
+
+def by_name(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Arguments given in Python, with names in place of the classes that have one."""
+
+    def named(key: str, value: Any) -> Any:
+        if key == "policy_kwargs" and isinstance(value, dict):
+            return by_name(value)
+        choices = _choices(key) if key in CLASSES else {}
+        return next((name for name, cls in choices.items() if cls is value), value)
+
+    return {key: named(key, value) for key, value in arguments.items()}
+
+
+def _choices(argument: str) -> dict[str, type]:
     base, modules = CLASSES[argument]
-    choices = {
+    return {
         key: value
         for module in modules
         for key, value in vars(import_module(module)).items()
         if isinstance(value, type) and issubclass(value, base)
         if value.__module__.startswith(module)
     }
-    wanted = str(name).rpartition(".")[2].replace("_", "").lower()
-    for key, value in choices.items():
-        if key.lower() == wanted:
-            return value
-    raise ValueError(f"unknown {argument} {name!r}: choose from {', '.join(sorted(choices))}")
 
 
 def schedule(argument: str, value: Any) -> float | LinearSchedule:

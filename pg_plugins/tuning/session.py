@@ -16,6 +16,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from tqdm import tqdm
 
 from pg_plugins.runs.models import algorithm_class, constructor_arguments
+from pg_plugins.runs.named import by_name
 from pg_plugins.runs.settings import Settings, read_settings
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.finals import Finals
@@ -65,7 +66,9 @@ def tune(
     """
     factory = env if callable(env) else None
     named = {"algo": algo, "env": _FACTORY if factory else env}
-    overrides = {key: value for key, value in named.items() if value is not None} | settings
+    overrides = {key: value for key, value in named.items() if value is not None} | by_name(
+        settings
+    )
     plan = Plan.from_settings(read_settings(Path(config) if config else None, overrides.items()))
     session = Session(plan, Path(out), workers, storage, name, factory, executor, progress)
     return session.run()
