@@ -15,7 +15,9 @@ class FirstEpisodeVideo(gym.Wrapper):
         try:
             from moviepy.video.io.ffmpeg_writer import FFMPEG_VideoWriter
         except ImportError as error:
-            raise ValueError("a video needs: pip install 'pg-plugins[video]'") from error
+            raise ValueError(
+                "a video needs the `video` extra: pip install '.[video]' in a clone"
+            ) from error
         self._writer_class = FFMPEG_VideoWriter
         self._path = path.absolute()  # ffmpeg takes "-a.mp4" for an option, "a:b.mp4" for a URL.
         self._writer: Any = None

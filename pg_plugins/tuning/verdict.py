@@ -1,6 +1,7 @@
 """The winner against the defaults, in the terms of Agarwal et al. (2021), arXiv 2108.13264."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -19,7 +20,7 @@ def interquartile_mean(scores: ArrayLike) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% percentile bootstrap interval."""
+    """A value and its 95% bootstrap interval."""
 
     value: float
     low: float
@@ -43,8 +44,8 @@ class Verdict:
         count = scores.shape[1]
         picks = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
         (a, b), (many_a, many_b) = interquartile_mean(scores), interquartile_mean(scores[:, picks])
-        gain = _estimate(a - b, many_a - many_b)
-        return cls(_estimate(a, many_a), _estimate(b, many_b), gain, count)
+        gain = _estimate(a - b, many_a - many_b, count)
+        return cls(_estimate(a, many_a, count), _estimate(b, many_b, count), gain, count)
 
     @property
     def conclusion(self) -> str:
@@ -64,5 +65,9 @@ class Verdict:
         )
 
 
-def _estimate(value: float, resampled: np.ndarray) -> Estimate:
-    return Estimate(float(value), *np.percentile(resampled, [2.5, 97.5]).tolist())
+def _estimate(value: float, resampled: np.ndarray, count: int) -> Estimate:
+    """Plain percentiles of few seeds run narrow. These reach as far out as Student's t does."""
+    z, freedom = NormalDist().inv_cdf(0.975), max(count - 1, 1)
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    tail = NormalDist().cdf(-t * (count / freedom) ** 0.5)
+    return Estimate(float(value), *np.quantile(resampled, [tail, 1 - tail]).tolist())
