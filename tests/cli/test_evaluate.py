@@ -73,7 +73,7 @@ def test_the_video_shows_the_first_episode(cli, run, monkeypatch):
 
 def test_a_video_without_the_extra_says_what_to_install(cli, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "moviepy.video.io.ffmpeg_writer", None)
-    assert "pg-plugins[video]" in cli("evaluate", run, "--video", "a.mp4", status=1).err
+    assert "`video` extra" in cli("evaluate", run, "--video", "a.mp4", status=1).err
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def test_the_interval_covers_the_true_gain_about_as_often_as_it_claims():
     gains = [
         Verdict.from_scores(rng.normal(1, size=10), rng.normal(size=10)).gain for _ in range(200)
     ]
-    assert 0.88 <= np.mean([gain.low <= 1 <= gain.high for gain in gains]) <= 0.99
+    assert 0.93 <= np.mean([gain.low <= 1 <= gain.high for gain in gains]) <= 0.99
 
 
 @pytest.mark.parametrize(
