@@ -50,6 +50,13 @@ def is_row_wise(policy: policies.ActorCriticPolicy) -> bool:
     )
 
 
+def critic_layers(policy: policies.ActorCriticPolicy) -> list[nn.Module]:
+    """Modules that `predict` is sure not to use."""
+    if type(policy) not in _ROW_WISE_LAYERS or type(policy.mlp_extractor) not in _ROW_WISE_LAYERS:
+        return []
+    return [policy.value_net, policy.mlp_extractor.value_net]
+
+
 def squashes_exactly(policy: Any) -> bool:
     """Whether the policy squashes its samples, in a way that lets them be kept unsquashed too."""
     distribution = policy.action_dist

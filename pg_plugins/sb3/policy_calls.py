@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, no_grad
 
-from pg_plugins.sb3.inspection import is_row_wise, set_mode, squashes_exactly
+from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
 from pg_plugins.sb3.views import exact_log_prob, policy_actions
 from pg_plugins.tracing import Traced, threads_for
 
@@ -39,8 +39,10 @@ class PolicyCalls:
         self._act = self.forward.alongside(self._action_alone)
         self._values = self.forward.alongside(self._value)
         self._evaluate = self.forward.alongside(self._evaluation)
-        prepare = partial(set_mode, policy, False)
-        self._sample = traced(partial(self._prediction, False), [policy], prepare=prepare)
+        predicting = partial(
+            traced, unused=critic_layers(policy), prepare=partial(set_mode, policy, False)
+        )
+        self._sample = predicting(partial(self._prediction, False), [policy])
         self._mode = self.latest_prediction = self._sample.alongside(self._prediction, True)
         self._noise_tensors: list[Tensor] = []
         self._noise_arrays: list[np.ndarray] = []

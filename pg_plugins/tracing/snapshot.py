@@ -57,12 +57,19 @@ class Snapshot:
     Args:
         gradients: whether the function differentiates, so that frozen layers matter.
         ignored: attributes of plain objects that the function sets before it reads them.
+        unused: what `roots` hold and the function never reaches.
     """
 
-    def __init__(self, roots: Iterable[Any], gradients: bool, ignored: Collection[str]) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        gradients: bool,
+        ignored: Collection[str],
+        unused: Iterable[Any] = (),
+    ) -> None:
         self._gradients, self._ignored = gradients, ignored
         self._hook_names = _FORWARD_HOOKS + (_BACKWARD_HOOKS if gradients else ())
-        self._seen: dict[int, Any] = {}
+        self._seen = {id(item): item for item in unused}
         self._empty: list[Any] = []  # containers that must stay empty,
         self._containers: list[Any] = []  # ones that must stay equal,
         self._getters: list[Callable[[], Any]] = []  # calls that must give the same object,

@@ -14,6 +14,7 @@ from torch import Tensor
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.recorder import Recorder
+from pg_plugins.tracing.snapshot import Snapshot
 from pg_plugins.tracing.watch import Setback, Watch
 
 MAX_SHAPES = 32  # programs kept; further input shapes run eagerly
@@ -30,6 +31,7 @@ class Traced:
             and any other change to them makes a new trace.
         gradients: whether the function differentiates. If not, it runs under `no_grad`.
         ignored: attributes of plain objects that the function sets before it reads them.
+        unused: submodules that the function never reaches, which need no checking.
         prepare: puts the modules into the mode that the function needs. Called only when needed.
         enabled: False always calls the function itself.
     """
@@ -41,11 +43,13 @@ class Traced:
         *,
         gradients: bool = False,
         ignored: Collection[str] = (),
+        unused: Sequence[Any] = (),
         prepare: Callable[[], Any] = lambda: None,
         device: torch.device | str = "cpu",
         enabled: bool = True,
     ) -> None:
-        self._watch, self._prepare = Watch(watch, gradients, ignored), prepare
+        self._watch = Watch(partial(Snapshot, watch, gradients, ignored, unused))
+        self._gradients, self._prepare = gradients, prepare
         self._device = torch.device(device)
         self._off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
         self._off = self._off if enabled else "tracing is turned off"
@@ -144,7 +148,7 @@ class Traced:
             if self.replayed:
                 rerun = self._programs[_key((*arrays, last))].rerun
             else:
-                with torch.set_grad_enabled(self._watch.gradients):
+                with torch.set_grad_enabled(self._gradients):
                     inner = self._outer(*map(self._tensor, arrays))
                 rerun = lambda last: _arrays(inner(self._tensor(last)))  # noqa: E731
             return outputs
@@ -152,7 +156,7 @@ class Traced:
         return call
 
     def _first_call(self, key: Hashable, arrays: Sequence[np.ndarray]) -> list[Any]:
-        with torch.inference_mode(False), torch.set_grad_enabled(self._watch.gradients):
+        with torch.inference_mode(False), torch.set_grad_enabled(self._gradients):
             inputs = [self._tensor(array) for array in arrays]
             self._reason = self._reason_not_to_trace(key)
             outputs = self._function(*inputs) if self._reason else self._trace(key, inputs)

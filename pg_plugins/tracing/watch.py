@@ -1,8 +1,7 @@
 """Decides whether the traces over a set of modules still hold."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.snapshot import Snapshot
@@ -27,8 +26,8 @@ class Setback:
 class Watch:
     """One snapshot, and the programs that rely on it."""
 
-    def __init__(self, roots: Sequence[Any], gradients: bool, ignored: Collection[str]) -> None:
-        self._roots, self.gradients, self._ignored = roots, gradients, ignored
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        self._take_snapshot = take_snapshot
         self.snapshot: Snapshot | None = None
         self.programs: list[dict[Hashable, Program]] = []
         self.churn = Setback()
@@ -38,7 +37,7 @@ class Watch:
         return self.snapshot is not None and self.snapshot.holds()
 
     def current(self) -> Snapshot:
-        return self.snapshot or Snapshot(self._roots, self.gradients, self._ignored)
+        return self.snapshot or self._take_snapshot()
 
     def drop(self) -> None:
         """Forget every program. If they did not pay, wait longer before making the next."""

@@ -244,3 +244,18 @@ def test_small_updates_use_one_thread_and_restore_the_users_setting():
         torch.set_num_threads(1)
     assert inside == [{1}]
     assert set(outside) == {2}
+
+
+def test_predict_follows_a_critics_layers_into_the_actor():
+    model, observation = build(PPO, actions="box"), np.full(3, 0.5, np.float32)
+    layers = model.policy.mlp_extractor
+    for change in (
+        lambda: None,
+        lambda: setattr(layers, "policy_net", layers.value_net),
+        lambda: layers.value_net.__setitem__(1, nn.ReLU()),
+    ):
+        change()
+        ours, theirs = (
+            x.predict(observation, deterministic=True)[0] for x in (model, model.policy)
+        )
+        np.testing.assert_allclose(ours, theirs, atol=1e-7)
