@@ -13,7 +13,7 @@ from pg_plugins.runs.settings import Settings
 from pg_plugins.runs.yaml_data import unquoted
 
 DEFAULT_SAMPLER = "tpe"
-DEFAULT_PRUNER = "median"
+DEFAULT_PRUNER = "hyperband"
 
 Stage = Literal["search", "final", "test"]
 OBJECTIVES = ("final", "auc", "time")

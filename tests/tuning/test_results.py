@@ -24,6 +24,7 @@ steps: 128
 n_steps: 32
 seeds: 1
 episodes: 2
+pruner: median
 finalists: 2
 finalist_seeds: 1
 test_seeds: 2
