@@ -22,10 +22,12 @@ class Backup:
         self.save()
 
     def save(self) -> None:
-        self._saved = list(map(np.ndarray.copy if self._in_numpy else Tensor.clone, self._live))
+        self._saved = list(map(np.ndarray.tobytes if self._in_numpy else Tensor.clone, self._live))
 
     def restore(self) -> None:
         for live, saved in zip(self._live, self._saved, strict=True):
+            if isinstance(saved, bytes):
+                saved = np.frombuffer(saved, live.dtype).reshape(live.shape)
             live[...] = saved
 
     def overflowed(self) -> bool:

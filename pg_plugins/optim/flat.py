@@ -1,5 +1,6 @@
 """Runs a torch optimiser's own arithmetic on one long vector, not on a dozen short ones."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -98,7 +99,7 @@ class FlatOptimizer:
         self, optimizer: optim.Optimizer, parameters: Sequence[Tensor], gradient: Tensor
     ) -> None:
         self._optimizer, self._parameters, self._gradient = optimizer, parameters, gradient
-        self._weights = torch.empty_like(gradient)
+        self._weights = torch.zeros_like(gradient)
         self._ends = [0, *accumulate(parameter.numel() for parameter in parameters)]
         self._used: Used | None = None  # what the runs were planned for
         self._runs: list[_Run] = []
@@ -139,6 +140,10 @@ class FlatOptimizer:
             parameter[...] = flat
         return True
 
+    def stayed_finite(self) -> bool:
+        """Whether the last step was a kernel's, and left weights whose squares are finite."""
+        return self._used is not None and math.isfinite(np.vdot(self._array, self._array))
+
     def _settings(self) -> tuple[Any, ...]:
         optimizer = self._optimizer
         groups = [(id(group), {**group, "lr": None}) for group in optimizer.param_groups]
@@ -161,6 +166,7 @@ class FlatOptimizer:
 
         runs = ([n for _, n in run] for _, run in groupby(enumerate(stepped), likeness))
         self._runs = [self._join(run, groups[id(stepped[run[0]])]) for run in runs]
+        self._array = self._weights.numpy()
         flats = list(views(self._weights, self._parameters))
         self._copies = [(p.detach().numpy(), flats[n].numpy()) for n, p in stepped.items()]
         lists = [group["params"] for group in optimizer.param_groups]

@@ -78,7 +78,7 @@ class GradientStep:
         try:
             with threads_for(batch_size * len(self._vector)):
                 yield
-            if self._backup.overflowed():
+            if not self._flat.stayed_finite() and self._backup.overflowed():
                 raise _overflow("a weight is no longer finite")
         except ValueError:
             self._roll_back()

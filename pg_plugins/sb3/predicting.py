@@ -45,8 +45,9 @@ def env_actions(policy: ActorCriticPolicy, space: spaces.Space, actions: np.ndar
 def is_finite(array: np.ndarray) -> bool:
     if array.dtype.kind != "f":
         return True
-    # A product is much quicker than a reduction. If it overflows, look properly.
-    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+    # Either total is much quicker than NumPy's reductions. If it overflows, look properly.
+    total = sum(array.ravel().tolist()) if array.size <= 32 else np.vdot(array, array)
+    return math.isfinite(total) or bool(np.isfinite(array).all())
 
 
 def as_batch(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
