@@ -1,90 +1,65 @@
-"""Times training, `predict` and whole processes beside the peers, on one core."""
+"""Times training and single calls beside the peers, on one core, and prints Markdown tables.
+
+Training rows are in steps per second. The process columns list the libraries in the same order.
+"""
 
 import argparse
-import os
+import json
 import re
-import statistics
-import subprocess
-import sys
-import time
-import warnings
-from functools import partial
-from typing import Any
+from pathlib import Path
 
-import torch
-from threadpoolctl import threadpool_limits
+from benchmarks import machine, predicting, scaling, startup, training, updates
+from benchmarks.cases import PEERS, Cases, Options
+from benchmarks.timing import header, row
 
-from benchmarks.contenders import contender, model
-from benchmarks.timing import header, rates, row
-from benchmarks.workloads import WORKLOADS, Workload
-
-_COLUMNS = ("pg_plugins", "SB3", "SBX", "TorchRL", "env alone")
-_SCRIPT = "from {} import PPO; PPO('MlpPolicy', 'CartPole-v1', seed=0).learn(100_000)"
+_VERDICTS = {True: "yes", False: "**no**", None: ""}
 
 
-def training(workloads: list[Workload], rounds: int) -> None:
-    header("Steps per second", *_COLUMNS, "Ratio", "Set-up, s")
-    for workload in workloads:
-        names = ("pg_plugins", *workload.peers, "env alone")
-        runs = {name: contender(name, workload) for name in names}
-        first = rates({name: partial(run, 2048 * workload.n_envs) for name, run in runs.items()}, 1)
-        steady = rates({name: partial(run, workload.steps) for name, run in runs.items()}, rounds)
-        setup = 2048 * workload.n_envs * (1 / first["pg_plugins"] - 1 / steady["pg_plugins"])
-        cells = [f"{steady[name]:,.0f}" if name in steady else "" for name in _COLUMNS]
-        ratio = steady["pg_plugins"] / steady[workload.peers[0]]
-        row([workload, *cells, f"{ratio:.1f}x", f"{setup:.2f}"])
+def cases(pattern: str, options: Options) -> Cases:
+    return {
+        name: measure
+        for part in (training, predicting, updates, startup, scaling)
+        for name, measure in part.cases(options).items()
+        if re.search(pattern, name)
+    }
 
 
-def prediction(rounds: int) -> None:
-    def repeat(agent: Any, observation: Any, deterministic: bool) -> int:
-        for _ in range(2000):
-            agent.predict(observation, deterministic=deterministic)
-        return 2000
-
-    header("`predict` on one observation, µs", "pg_plugins", "SB3", "Ratio")
-    for env in ("CartPole-v1", "HalfCheetah-v5"):
-        agents = {name: model(name, Workload("PPO", env)) for name in ("pg_plugins", "SB3")}
-        observation = agents["SB3"].get_env().reset()[0]
-        for deterministic in (True, False):
-            runs = {k: partial(repeat, x, observation, deterministic) for k, x in agents.items()}
-            ours, theirs = rates(runs, 2 * rounds + 1).values()
-            name = f"{env}, {'deterministic' if deterministic else 'sampled'}"
-            row([name, f"{1e6 / ours:.1f}", f"{1e6 / theirs:.1f}", f"{ours / theirs:.1f}x"])
-
-
-def processes(rounds: int) -> None:
-    packages = ("pg_plugins", "stable_baselines3")
-    samples = [[_process(_SCRIPT.format(name)) for name in packages] for _ in range(rounds)]
-    header("A 100k-step CartPole script", "pg_plugins", "SB3", "Ours over SB3's")
-    for index, name in enumerate(("Seconds, imports included", "Peak memory, MB")):
-        ours, theirs = (statistics.median(s[side][index] for s in samples) for side in (0, 1))
-        row([name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.3f}"])
-
-
-def _process(script: str) -> tuple[float, float]:
-    """The seconds that a script takes, and its peak memory as Linux reports it."""
-    script += "; print(open('/proc/self/status').read())"
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    start = time.perf_counter()
-    status = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    return time.perf_counter() - start, int(status.split("VmHWM:")[1].split()[0]) / 1024
+def report(chosen: Cases, out: Path | None) -> None:
+    """Prints and saves each row as it comes. Rows that are not run again stay in the file."""
+    saved = json.loads(out.read_text()) if out and out.exists() else {}
+    table = None
+    for name, measure in chosen.items():
+        result = measure()
+        group, label = name.split(": ")
+        if group != table:
+            header(table := group, *result.cells, "Target", "Met")
+        row([label, *result.cells.values(), result.target, _VERDICTS[result.met]])
+        saved[name] = result.figures | {"target": result.target, "met": result.met}
+        if out:
+            out.write_text(json.dumps(saved, indent=1))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="a pattern of workloads to run")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # JAX has no thread setting
-    torch.set_num_threads(1)
-    threadpool_limits(1)
-    warnings.simplefilter("ignore")
-    if workloads := [w for w in WORKLOADS if re.search(arguments.only, str(w))]:
-        training(workloads, arguments.rounds)
-    if re.search(arguments.only, "predict"):
-        prediction(arguments.rounds)
-    if re.search(arguments.only, "process"):
-        processes(arguments.rounds)
+    add = parser.add_argument
+    add("only", nargs="?", default="", help="a regular expression for the rows to run")
+    add("--list", action="store_true", help="name the rows, and run nothing")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="run only these peers")
+    add("--processes", action="store_true", help="add each whole process's time and peak memory")
+    add("--seed", type=int, default=Options.seed, help="draws the random rows")
+    add("--rounds", type=int, default=Options.rounds, help="each figure is the median of these")
+    add("--seconds", type=float, default=Options.seconds, help="a contender's turn in a round")
+    add("--out", type=Path, help="a JSON file to add the results to")
+    given = parser.parse_args()
+    options = Options(given.rounds, given.seconds, tuple(given.peers), given.seed, given.processes)
+    if not (chosen := cases(given.only, options)):
+        parser.error(f"no row matches {given.only!r}; --list names them")
+    if given.list:
+        print(*chosen, sep="\n")
+        return
+    machine.prepare()
+    with machine.pinned({max(machine.CORES)}):
+        report(chosen, given.out)
 
 
 if __name__ == "__main__":

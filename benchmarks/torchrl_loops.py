@@ -1,6 +1,7 @@
 """Eager TorchRL training loops, on TorchRL's own env wrapper and collector."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,23 +15,30 @@ from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOpe
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
+from benchmarks.timing import Work
 from pg_plugins import NPG, REINFORCE
 from pg_plugins.optim import NaturalGradientStep
 
 
-def stock_ppo(env_id: str) -> Callable[[int], int]:
-    """TorchRL's PPO, with the networks and the settings of SB3's defaults."""
-    env = _env(env_id)
-    inputs, spec = env.observation_spec["observation"].shape[-1], env.action_spec
-    if spec.dtype.is_floating_point:
-        body = MLP(inputs, spec.shape[-1], num_cells=[64, 64])
-        body = nn.Sequential(body, AddStateIndependentNormalScale(spec.shape[-1]))
+def networks(inputs: int, outputs: int, continuous: bool) -> tuple[Any, Any]:
+    """An actor and a critic of TorchRL's own modules, as large as SB3's default ones."""
+    body = MLP(inputs, outputs, num_cells=[64, 64])
+    keys: Any = ["logits"]
+    distribution: Any = Categorical
+    if continuous:
+        body = nn.Sequential(body, AddStateIndependentNormalScale(outputs))
         keys, distribution = ["loc", "scale"], IndependentNormal
-    else:
-        body, keys, distribution = MLP(inputs, spec.n, num_cells=[64, 64]), ["logits"], Categorical
     module = TensorDictModule(body, ["observation"], keys)
     actor = ProbabilisticActor(module, keys, distribution_class=distribution, return_log_prob=True)
-    critic = ValueOperator(MLP(inputs, 1, num_cells=[64, 64]))
+    return actor, ValueOperator(MLP(inputs, 1, num_cells=[64, 64]))
+
+
+def stock_ppo(env_id: str) -> Work:
+    """TorchRL's PPO, with the settings of SB3's defaults."""
+    env = _env(env_id)
+    inputs, spec = env.observation_spec["observation"].shape[-1], env.action_spec
+    continuous = spec.dtype.is_floating_point
+    actor, critic = networks(inputs, spec.shape[-1] if continuous else spec.n, continuous)
     estimator = GAE(gamma=0.99, lmbda=0.95, value_network=critic)
     loss = ClipPPOLoss(actor, critic, loss_critic_type="l2", normalize_advantage=True)
     optimizer = torch.optim.Adam(loss.parameters(), 3e-4, eps=1e-5)
@@ -38,22 +46,22 @@ def stock_ppo(env_id: str) -> Callable[[int], int]:
     def update(batch: TensorDictBase) -> None:
         for _ in range(10):
             for rows in torch.randperm(len(batch)).split(64):
-                _descend(loss(batch[rows]), optimizer, 0.5)
+                descend(loss(batch[rows]), optimizer, 0.5)
 
     return _loop(env, actor, estimator, 2048, update)
 
 
-def our_parts(model: Any, env_id: str) -> Callable[[int], int]:
+def our_parts(model: Any, env_id: str) -> Work:
     """A model's actor, estimator, loss and optimiser, with nothing traced."""
     loss, optimizer = model.loss_module, model.policy.optimizer
 
     def update(batch: TensorDictBase) -> None:
         if not isinstance(model, NPG):
-            return _descend(loss(batch), optimizer, model.max_grad_norm)
+            return descend(loss(batch), optimizer, model.max_grad_norm)
         NaturalGradientStep(loss, trace=False)(batch)
         for _ in range(model.n_critic_updates):
             for rows in torch.randperm(len(batch)).split(model.batch_size):
-                _descend(loss(batch[rows]).select("loss_critic"), optimizer, torch.inf)
+                descend(loss(batch[rows]).select("loss_critic"), optimizer, torch.inf)
         return None
 
     # A collector counts steps, so REINFORCE gets about as many as its episodes hold.
@@ -65,25 +73,34 @@ def _env(env_id: str) -> TransformedEnv:
     return TransformedEnv(GymEnv(env_id, categorical_action_encoding=True), DoubleToFloat())
 
 
-def _loop(env: Any, actor: Any, estimator: Any, frames: int, update: Any) -> Callable[[int], int]:
+def _loop(env: Any, actor: Any, estimator: Any, frames: int, update: Any) -> Work:
     batches = iter(Collector(env, actor, frames_per_batch=frames))
 
+    @unvalidated()
     def train(steps: int) -> int:
-        # As in a process that has imported only TorchRL.
-        validate = Distribution._validate_args
-        Distribution.set_default_validate_args(False)
         for _ in range(rollouts := max(steps // frames, 1)):
             with torch.no_grad():
                 batch = estimator(next(batches))
             update(batch)
-        Distribution.set_default_validate_args(validate)
         return rollouts * frames
 
     return train
 
 
-def _descend(terms: TensorDictBase, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Distributions do not check their arguments, as in a process that imports only TorchRL."""
+    validate = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validate)
+
+
+def descend(terms: TensorDictBase, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     optimizer.zero_grad()
-    sum(x for name, x in terms.items() if name.startswith("loss_")).backward()
+    loss: Any = sum(x for name, x in terms.items() if name.startswith("loss_"))
+    loss.backward()
     nn.utils.clip_grad_norm_([p for g in optimizer.param_groups for p in g["params"]], max_norm)
     optimizer.step()

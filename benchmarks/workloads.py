@@ -1,49 +1,191 @@
-"""What the speed benchmark trains."""
+"""What the speed benchmark trains, by group, and how fast each should be."""
 
-from dataclasses import dataclass, field
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from torch import nn
+import gymnasium as gym
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import LinearSchedule
+from torch import Tensor, nn
+
+from benchmarks import envs
 
 
 @dataclass(frozen=True)
 class Workload:
     algorithm: str
-    env: str
+    env: str | Callable[[], gym.Env]
     note: str = "defaults"
     settings: dict[str, Any] = field(default_factory=dict)
     n_envs: int = 1
-    steps: int = 8192  # in each timed round
-    peers: tuple[str, ...] = ("SB3",)  # the ratio is to the first
+    policy: str = "MlpPolicy"
+    vector: envs.Vector = "dummy"
+    normalize: bool = False
+    callback: type[BaseCallback] | None = None
+    peers: tuple[str, ...] = ("SB3",)
+    target: float | None = None  # our speed over the first peer's
+    env_bound: float | None = None  # if set, the target is over the fastest peer, or else this
+    flops: bool = False  # whether to state the share of the machine's matrix-product rate
+    script_steps: int = 20_480  # what a whole process trains for
 
     def __str__(self) -> str:
-        return f"{self.algorithm}, {self.env}, {self.note}"
+        env = self.env if isinstance(self.env, str) else self.env.__name__.lower()
+        return f"{self.algorithm}, {env}, {self.note}"
 
 
-def _network(widths: list[int], activation: type[nn.Module]) -> dict[str, Any]:
+class Residual(BaseFeaturesExtractor):
+    """An extractor such as a user writes."""
+
+    def __init__(self, observation_space: gym.spaces.Box) -> None:
+        super().__init__(observation_space, features_dim=32)
+        self.embed = nn.Linear(observation_space.shape[0], 32)
+        self.block = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.ReLU())
+
+    def forward(self, observations: Tensor) -> Tensor:
+        embedded = self.embed(observations)
+        return embedded + self.block(embedded)
+
+
+class ReadsLocals(BaseCallback):
+    total = 0.0
+
+    def _on_step(self) -> bool:
+        self.total += float(self.locals["rewards"][0]) + self.locals["values"][0].item()
+        self.total += self.locals["dones"][0] + len(self.locals["infos"][0])
+        return True
+
+
+# With the name of each in `jax.nn`, for SBX.
+ACTIVATIONS = {nn.Tanh: "tanh", nn.ReLU: "relu", nn.ELU: "elu", nn.SiLU: "silu"}
+CARTPOLE, CHEETAH, PENDULUM = "CartPole-v1", "HalfCheetah-v5", "Pendulum-v1"
+_CLASSIC = (CARTPOLE, PENDULUM, "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1")
+
+# SBX has PPO, for flat observations and networks of its own, and without gSDE's learnt noise.
+_ppo = partial(Workload, "PPO", peers=("SB3", "SBX"))
+
+_ZOO_CARTPOLE = {
+    "n_steps": 32,
+    "batch_size": 256,
+    "n_epochs": 20,
+    "gamma": 0.98,
+    "gae_lambda": 0.8,
+    "learning_rate": LinearSchedule(1e-3, 0, 1),
+    "clip_range": LinearSchedule(0.2, 0, 1),
+}
+_ZOO_ACROBOT = {"n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94}
+_ZOO_PENDULUM = {
+    "n_steps": 1024,
+    "gamma": 0.9,
+    "learning_rate": 1e-3,
+    "use_sde": True,
+    "sde_sample_freq": 4,
+}
+_ZOO_LSTM = {
+    "ortho_init": False,
+    "activation_fn": nn.ReLU,
+    "lstm_hidden_size": 64,
+    "net_arch": {"pi": [64], "vf": [64]},
+}
+
+
+def groups(seed: int) -> dict[str, list[Workload]]:
+    generator = random.Random(seed)
+    headline = partial(_ppo, peers=("SB3", "SBX", "TorchRL"), script_steps=100_000)
+    return {
+        "headline": [headline(CARTPOLE, target=10), headline(CHEETAH, target=6)],
+        "small": _each(_small(), target=6),
+        "random": _each([_drawn(name, generator) for name in ("PPO", "A2C", "TRPO") * 2], target=6),
+        "features": _each(_features(), target=4),
+        "many": _each(_many(), target=2, env_bound=1.3),
+        "large": _each(_large(), target=1.5, flops=True),
+        "masks": [Workload("MaskablePPO", envs.Masked, target=5)],
+        "recurrent": _each(_recurrent(), policy="MlpLstmPolicy", target=3, script_steps=4096),
+        "others": [
+            Workload(name, CARTPOLE, peers=("TorchRL",))
+            for name in ("REINFORCE", "ActorCritic", "NPG")
+        ],
+    }
+
+
+def _each(workloads: list[Workload], **shared: Any) -> list[Workload]:
+    return [replace(workload, **shared) for workload in workloads]
+
+
+def _network(widths: list[int], activation: type[nn.Module] = nn.Tanh) -> dict[str, Any]:
     return {"policy_kwargs": {"net_arch": widths, "activation_fn": activation}}
 
 
-_ALL = ("SB3", "SBX", "TorchRL")
-_CLASSIC = (
-    "CartPole-v1",
-    "Pendulum-v1",
-    "MountainCar-v0",
-    "MountainCarContinuous-v0",
-    "Acrobot-v1",
-)
+def _small() -> list[Workload]:
+    return [
+        _ppo(CARTPOLE, "32 ReLU", _network([32], nn.ReLU)),
+        _ppo(CARTPOLE, "48x48x48 ELU", _network([48] * 3, nn.ELU)),
+        _ppo(PENDULUM, "128x128 SiLU", _network([128] * 2, nn.SiLU)),
+        _ppo("MountainCar-v0", "batch 100", {"batch_size": 100}),
+        _ppo(CARTPOLE, "4 envs", {"n_steps": 512}, n_envs=4),
+        *(Workload(name, env) for name in ("A2C", "TRPO") for env in _CLASSIC),
+    ]
 
-WORKLOADS = [
-    Workload("PPO", "CartPole-v1", peers=_ALL),
-    Workload("PPO", "HalfCheetah-v5", peers=_ALL),
-    Workload("PPO", "CartPole-v1", "32 ReLU", _network([32], nn.ReLU)),
-    Workload("PPO", "CartPole-v1", "3 x 48 ELU", _network([48] * 3, nn.ELU)),
-    Workload("PPO", "Pendulum-v1", "2 x 128 SiLU", _network([128] * 2, nn.SiLU)),
-    Workload("PPO", "MountainCar-v0", "batch 100", {"batch_size": 100}),
-    Workload("PPO", "CartPole-v1", "4 envs", n_envs=4, peers=("SB3", "SBX")),
-    *(Workload(name, env) for name in ("A2C", "TRPO") for env in _CLASSIC),
-    *(
-        Workload(name, "CartPole-v1", steps=4096, peers=("TorchRL",))
-        for name in ("REINFORCE", "ActorCritic", "NPG")
-    ),
-]
+
+def _drawn(algorithm: str, generator: random.Random) -> Workload:
+    choose = generator.choice
+    env, n_envs = choose(_CLASSIC), choose((1, 2, 3, 4))
+    widths = [choose((16, 24, 32, 48, 64, 96, 128)) for _ in range(choose((1, 2, 3)))]
+    activation = choose(list(ACTIVATIONS))
+    if algorithm == "A2C":  # its batch is its rollout
+        settings = {"n_steps": choose((5, 8, 16, 32))}
+        batch = settings["n_steps"] * n_envs
+    else:
+        batch = choose((32, 64, 100, 128, 256))
+        settings = {"n_steps": 2048 // n_envs, "batch_size": batch}
+    note = f"{'x'.join(map(str, widths))} {activation.__name__}, n_envs {n_envs}, batch {batch}"
+    make = _ppo if algorithm == "PPO" else partial(Workload, algorithm)
+    return make(env, note, settings | _network(widths, activation), n_envs)
+
+
+def _features() -> list[Workload]:
+    extractor = {"policy_kwargs": {"features_extractor_class": Residual}}
+    return [
+        Workload("PPO", PENDULUM, "gSDE", {"use_sde": True, "sde_sample_freq": 4}),
+        _ppo(PENDULUM, "VecNormalize", normalize=True),
+        Workload("PPO", envs.dict_cartpole, "Dict observations", policy="MultiInputPolicy"),
+        Workload("PPO", CARTPOLE, "custom extractor", extractor),
+        _ppo(CARTPOLE, "callback reads locals", callback=ReadsLocals),
+    ]
+
+
+def _many() -> list[Workload]:
+    def cartpoles(n_envs: int, note: str = "", **options: Any) -> Workload:
+        settings = {"n_steps": max(2048 // n_envs, 32), "batch_size": 8 * n_envs}
+        return _ppo(CARTPOLE, f"{n_envs} envs{note}", settings, n_envs, **options)
+
+    return [
+        *map(cartpoles, (8, 64, 256)),
+        cartpoles(8, ", SubprocVecEnv", vector="subproc"),
+        cartpoles(64, ", Gymnasium sync", vector="sync"),
+        cartpoles(256, ", Gymnasium native", vector="vector_entry_point"),
+        _ppo(CARTPOLE, "zoo", _ZOO_CARTPOLE, 8),
+        _ppo("Acrobot-v1", "zoo", _ZOO_ACROBOT, 16, normalize=True),
+        Workload("PPO", PENDULUM, "zoo", _ZOO_PENDULUM, 4),
+    ]
+
+
+def _large() -> list[Workload]:
+    def wide(width: int, batch: int) -> Workload:
+        settings = {"n_steps": 128, "batch_size": batch} | _network([width] * 2)
+        return _ppo(CHEETAH, f"{width}x{width}, batch {batch}", settings, 16)
+
+    atari = {"n_steps": 32, "batch_size": 256, "n_epochs": 4}
+    return [
+        wide(256, 512),
+        wide(512, 2048),
+        Workload("PPO", envs.pixels, "NatureCNN", atari, 8, "CnnPolicy", script_steps=2048),
+    ]
+
+
+def _recurrent() -> list[Workload]:
+    blind = partial(Workload, "RecurrentPPO", envs.cartpole_without_velocities)
+    return [blind(), blind("zoo", _ZOO_CARTPOLE | {"policy_kwargs": _ZOO_LSTM}, 8, normalize=True)]
