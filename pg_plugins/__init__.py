@@ -4,10 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pg_plugins.algorithms import A2C, NPG, PPO, REINFORCE, TRPO, ActorCritic
+    from pg_plugins.algorithms import (
+        A2C,
+        NPG,
+        PPO,
+        REINFORCE,
+        TRPO,
+        ActorCritic,
+        MaskablePPO,
+        RecurrentPPO,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic"]
+__all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]
 
 # Command-line name -> class name.
 ALGORITHMS = {name.lower(): name for name in __all__}

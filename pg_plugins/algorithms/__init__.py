@@ -2,9 +2,10 @@
 
 from pg_plugins.algorithms.a2c import A2C
 from pg_plugins.algorithms.actor_critic import ActorCritic
+from pg_plugins.algorithms.contrib import MaskablePPO, RecurrentPPO
 from pg_plugins.algorithms.npg import NPG
 from pg_plugins.algorithms.ppo import PPO
 from pg_plugins.algorithms.reinforce import REINFORCE
 from pg_plugins.algorithms.trpo import TRPO
 
-__all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic"]
+__all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
@@ -36,16 +36,16 @@ class PPO(Algorithm):
 
     _optional_settings = (
         *Algorithm._optional_settings,
-        *("clip_range_vf", "target_kl", "kl_penalty", "kl_penalty_target"),
+        *("batch_size", "clip_range_vf", "target_kl", "kl_penalty", "kl_penalty_target"),
     )
 
     def __init__(
         self,
-        policy: str | type[ActorCriticPolicy],
+        policy: str | type[BasePolicy],
         env: Any,
         learning_rate: float | Schedule = 3e-4,
         n_steps: int = 2048,
-        batch_size: int = 64,
+        batch_size: int | None = 64,
         n_epochs: int = 10,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
@@ -102,7 +102,7 @@ class PPO(Algorithm):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if self.normalize_advantage:
+        if self.normalize_advantage and self.batch_size is not None:
             expected = "greater than 1 to normalise advantages"
             require(self.batch_size > 1, "batch_size", expected, self.batch_size)
         if self.kl_penalty_target is not None:
@@ -140,7 +140,7 @@ class PPO(Algorithm):
     def _run_epochs(self, rollout: Rollout) -> None:
         step, history, too_far = self._gradient_step(), [], False
         minibatches = Minibatches(step, rollout, self.batch_size)
-        with step.updating(self.batch_size):
+        with step.updating(self.batch_size or rollout.buffer.rewards.size):
             for epoch in range(self.n_epochs):
                 kls = []
                 for stats in minibatches:

@@ -6,42 +6,19 @@ differentiated against. That is all that a KL penalty or a Fisher matrix needs.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributions as D
 
 import pg_plugins._torchrl  # noqa: F401
+from pg_plugins.functional.actions import Product, ScaledBeta
 
 # isort: split
 from torchrl.modules.distributions.truncated_normal import TruncatedNormal
 
 _Family = tuple[type[D.Distribution], dict[str, Tensor]]  # a class, and its arguments
-
-
-class Product(D.Distribution):
-    """Independent distributions, one for each element of the last axis."""
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, parts: Sequence[D.Distribution]) -> None:
-        self.parts = list(parts)
-        super().__init__(parts[0].batch_shape, torch.Size([len(parts)]), validate_args=False)
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        return torch.stack([part.sample(sample_shape) for part in self.parts], -1)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        pairs = zip(self.parts, value.unbind(-1), strict=True)
-        return torch.stack([part.log_prob(x) for part, x in pairs]).sum(0)
-
-    def entropy(self) -> Tensor:
-        return torch.stack([part.entropy() for part in self.parts]).sum(0)
-
-    @property
-    def mode(self) -> Tensor:
-        return torch.stack([part.mode for part in self.parts], -1)
 
 
 def per_step(x: Tensor, batch: Sequence[int]) -> Tensor:
@@ -117,6 +94,8 @@ def _families(distribution: Any) -> Iterator[_Family]:
             yield from _families(part)
     elif isinstance(distribution, D.Independent) or _is_only_transformed(distribution):
         yield from _families(distribution.base_dist)
+    elif isinstance(distribution, ScaledBeta):
+        yield from _families(distribution.unit)
     elif isinstance(distribution, D.Categorical | D.OneHotCategorical):
         yield D.Categorical, {"logits": distribution.logits}
     elif isinstance(distribution, D.Bernoulli):

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,7 +24,10 @@ from pg_plugins.sb3.checkpoints import Checkpointing
 from pg_plugins.sb3.envs import EnvAdapting
 from pg_plugins.sb3.extensions import Variance
 from pg_plugins.sb3.fast_path import FastPath
+from pg_plugins.sb3.features import extensions_of
+from pg_plugins.sb3.heads import Family
 from pg_plugins.sb3.inspection import set_mode
+from pg_plugins.sb3.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.native import TorchRLPolicy
 from pg_plugins.sb3.policies import LinearPolicy, TabularPolicy
 from pg_plugins.sb3.rollout import Rollout, as_tensordict
@@ -48,6 +51,10 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         critic_learning_rate: The rate of the parameters that the actor does not use.
         discount_gradient: Weight step ``t`` of each episode by ``gamma^t``.
         variance: A Gaussian policy's: ``"learned"``, ``"fixed"`` or ``"state"`` (dependent).
+        distribution: That of continuous actions: ``"gaussian"``, or ``"beta"`` within their bounds.
+        use_masking: Take only the actions that the env's ``action_masks()`` allows.
+        actor_keys: The keys of a Dict observation that the actor sees. ``None`` is all of them.
+        critic_keys: The same, for the critic.
         normalize_observations: Standardise observations, inside the policy.
         normalize_rewards: Divide rewards by the spread of the discounted return.
         trace: ``False`` turns the fast path off.
@@ -60,6 +67,7 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         "LinearPolicy": LinearPolicy,
         "TabularPolicy": TabularPolicy,
         "TorchRLPolicy": TorchRLPolicy,
+        **RECURRENT_POLICIES,
     }
     _schedules = (*Checkpointing._schedules, "critic_learning_rate")
     _optional_settings: ClassVar[tuple[str, ...]] = (
@@ -71,7 +79,7 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
 
     def __init__(
         self,
-        policy: str | type[ActorCriticPolicy],
+        policy: str | type[BasePolicy],
         env: Any,
         learning_rate: float | Schedule,
         n_steps: int,
@@ -100,6 +108,10 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         critic_learning_rate: float | Schedule | None = None,
         discount_gradient: bool = False,
         variance: Variance = "learned",
+        distribution: Family = "gaussian",
+        use_masking: bool = False,
+        actor_keys: Sequence[str] | None = None,
+        critic_keys: Sequence[str] | None = None,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         trace: bool = True,
@@ -112,6 +124,8 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         self.critic_learning_rate, self.discount_gradient = critic_learning_rate, discount_gradient
         self.normalize_observations = normalize_observations
         self.normalize_rewards, self.variance, self.trace = normalize_rewards, variance, trace
+        self.distribution, self.use_masking = distribution, use_masking
+        self.actor_keys, self.critic_keys = actor_keys, critic_keys
         self.normalize_advantage = normalize_advantage
         super().__init__(
             policy,
@@ -186,7 +200,7 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         self._refresh_loss()
         if rollout.mask is not None and not rollout.mask.any():
             return
-        latest: Any = getattr(policy.action_dist, "distribution", None)
+        latest: Any = vars(policy.action_dist).get("distribution")
         with self._own_generators():
             self._update(rollout)
         policy.action_dist.distribution = latest  # One that holds a graph would stop `deepcopy`.
@@ -220,6 +234,6 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         self._current_progress_remaining = max(1.0 - num_timesteps / float(total_timesteps), 0.0)
 
     def _own_features(self) -> list[str]:
-        features = [name for name, value in self._extensions().items() if value != "fixed"]
+        features = [name for name, value in extensions_of(self).items() if value != "fixed"]
         groups = ["critic_learning_rate"] if self._has_critic_group else []
         return [*super()._own_features(), *features, *groups]

@@ -1,7 +1,9 @@
 """Collects a rollout as Stable-Baselines3 does, with the same `locals` for callbacks."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,12 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from pg_plugins.functional.returns import episode_step
+from pg_plugins.sb3.carrying import Carrying
+from pg_plugins.sb3.features import env_action_space
 from pg_plugins.sb3.generators import OwnGenerators
 from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, set_mode
+from pg_plugins.sb3.masks import MaskFormat
 from pg_plugins.sb3.policy_calls import PolicyCalls
 from pg_plugins.sb3.predicting import env_actions
 from pg_plugins.sb3.recording import Recording
@@ -28,6 +33,16 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
     _last_obs: Any
     _last_episode_starts: Any
     _episode_steps: np.ndarray | None = None  # each env's t, if the algorithm needs it
+    _memory: Sequence[np.ndarray] = ()  # a recurrent policy's, after the latest step
+    _ignores_masks = False
+    use_masking: bool
+
+    @cached_property
+    def _mask_format(self) -> MaskFormat:
+        return MaskFormat(env_action_space(self))
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_mask_format", "_ignores_masks"]
 
     @abstractmethod
     def _policy_calls(self) -> PolicyCalls: ...
@@ -53,10 +68,12 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         callback: BaseCallback,
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
+        use_masking: bool = True,
     ) -> bool:
         assert self._last_obs is not None, "No previous observation was provided"
+        use_masking = use_masking and self.use_masking and not self._ignores_masks
         with self._own_generators():
-            return self._collect(env, callback, rollout_buffer, n_rollout_steps)
+            return self._collect(env, callback, rollout_buffer, n_rollout_steps, use_masking)
 
     def _collect(
         self,
@@ -64,6 +81,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         callback: BaseCallback,
         rollout_buffer: RolloutBuffer,
         n_rollout_steps: int,
+        use_masking: bool,
     ) -> bool:
         self._update_statistics()  # A subclass's own `train` has not.
         set_mode(self._policy_calls().policy, False)
@@ -76,7 +94,8 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
 
         calls, n_steps = self._policy_calls(), 0
         calls.check()
-        recording = Recording(self, rollout_buffer, calls, horizon)
+        carrying = Carrying(self, calls.policy, env, use_masking) if calls.context_keys else None
+        recording = Recording(self, rollout_buffer, calls, horizon, carrying)
         silent = is_silent(callback)
         watched = not (is_passive(callback) and is_stock(rollout_buffer, "add"))
         with_values = watched or not recording.evaluates_later
@@ -89,7 +108,10 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                 calls = self._policy_calls()
                 calls.check()
                 obs_tensor = obs_as_tensor(self._last_obs, self.device)
-            actions, unsquashed, *evaluation = calls.act(self._last_obs, with_values)
+            given = carrying.step() if carrying else ()
+            actions, unsquashed, *evaluation = calls.act(self._last_obs, given, with_values)
+            if carrying:
+                evaluation, action_masks = carrying.keep_memory(evaluation), carrying.masks
             if watched:
                 evaluation = values, log_probs = [self._tensor(array) for array in evaluation]
             clipped_actions = env_actions(calls.policy, self.action_space, actions)
@@ -116,7 +138,8 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         if watched:
             calls = self._policy_calls()
             calls.check()
-        last_values = calls.values(*calls.parts(self._last_obs))
+        given = carrying.latest(self._last_episode_starts) if carrying else ()
+        last_values = calls.values(*calls.parts(self._last_obs), *given)
         self._estimate(recording.finish(calls, with_values), last_values, horizon)
         if not silent:
             if not watched:  # what SB3's last step leaves in `locals`

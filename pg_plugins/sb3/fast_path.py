@@ -31,6 +31,7 @@ class _Traces:
 
 class FastPath(Collecting, Parts):
     trace: bool
+    normalize_observations: bool
     normalize_rewards: bool
     _reward_statistics: dict[str, Any] | None = None
     _traces: _Traces | None = None
@@ -55,11 +56,9 @@ class FastPath(Collecting, Parts):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        actions = predict(self._policy_calls(), observation, deterministic)
-        if actions is None:
-            return self.policy.predict(observation, state, episode_start, deterministic)
-        return actions, state
+        return predict(self, observation, state, episode_start, deterministic, action_masks)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_traces"}

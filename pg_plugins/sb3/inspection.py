@@ -3,6 +3,8 @@
 from itertools import takewhile
 from typing import Any
 
+from sb3_contrib.common.maskable import policies as maskable
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3.common import callbacks, distributions, policies, torch_layers
 from torch import nn
 
@@ -11,12 +13,15 @@ _QUIET_CALLBACKS = (
     *(callbacks.StopTrainingOnMaxEpisodes, callbacks.StopTrainingOnNoModelImprovement),
     callbacks.StopTrainingOnRewardThreshold,
 )
+_PARENT_CALLBACKS = (callbacks.EvalCallback, callbacks.EveryNTimesteps, MaskableEvalCallback)
+_LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "pg_plugins.")
 _ROW_WISE_LAYERS = {
     *(nn.Linear, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Identity, nn.LayerNorm),
     *(nn.ELU, nn.GELU, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.SELU, nn.Sigmoid, nn.SiLU),
     *(nn.Softplus, nn.Softsign, nn.Tanh),
     *(torch_layers.CombinedExtractor, torch_layers.FlattenExtractor, torch_layers.MlpExtractor),
     *(policies.ActorCriticPolicy, policies.MultiInputActorCriticPolicy),
+    *(maskable.MaskableActorCriticPolicy, maskable.MaskableMultiInputActorCriticPolicy),
 }
 
 
@@ -34,7 +39,7 @@ def is_passive(callback: Any) -> bool:
         return False
     if kind is callbacks.CallbackList:
         return all(map(is_passive, callback.callbacks))
-    if kind in (callbacks.EvalCallback, callbacks.EveryNTimesteps):
+    if kind in _PARENT_CALLBACKS or (_is_ours(kind) and isinstance(callback, _PARENT_CALLBACKS)):
         return all(is_passive(vars(callback).get(c)) for c in ("callback", "callback_on_new_best"))
     return kind in _QUIET_CALLBACKS
 
@@ -67,9 +72,9 @@ def squashes_exactly(policy: Any) -> bool:
 
 
 def is_stock(instance: Any, method: str) -> bool:
-    """Whether the method is still Stable-Baselines3's or ours."""
+    """Whether the method is still Stable-Baselines3's, sb3-contrib's or ours."""
     owner = getattr(type(instance), method).__module__
-    return method not in vars(instance) and owner.startswith(("stable_baselines3.", "pg_plugins."))
+    return method not in vars(instance) and owner.startswith(_LIBRARIES)
 
 
 def set_mode(policy: policies.BasePolicy, training: bool) -> None:

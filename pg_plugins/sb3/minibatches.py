@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pg_plugins.optim import GradientStep
 from pg_plugins.optim.gradient_step import Stats
+from pg_plugins.sb3.context import ACTION_MASK
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, padded_size
 
@@ -33,7 +34,10 @@ class Minibatches:
             size = self._batch_size or len(rows)
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
-                regular = rollout.mask is None or len(batch) == self._batch_size
+                # Sequences are never traced, so their batches may as well have any size.
+                regular = (
+                    rollout.mask is None or len(batch) == self._batch_size or rollout.remembers
+                )
                 yield gradient(batch) if regular else step.gradient(self._padded(batch))
 
     def _padded(self, rows: np.ndarray) -> Arrays:
@@ -46,7 +50,9 @@ class Minibatches:
 
     def _from_custom_buffer(self) -> Iterator[Arrays]:
         rollout = self._rollout
-        extras = rollout.extras.keys() - {"unsquashed_action"}
+        extras = [*rollout.extras.keys() - {"unsquashed_action"}, *rollout.context()]
+        if has_masks := hasattr(rollout.buffer, "mask_dims"):  # sb3-contrib's
+            extras.remove(ACTION_MASK)
         if needed := [*extras, *([] if rollout.mask is None else ["mask of steps"])]:
             raise ValueError(
                 f"{type(rollout.buffer).__name__} draws its own minibatches, which lack the "
@@ -61,4 +67,6 @@ class Minibatches:
             batch |= {"action": sample.actions, "action_log_prob": sample.old_log_prob}
             batch |= {"state_value": sample.old_values, "advantage": sample.advantages}
             batch["value_target"] = sample.returns
+            if has_masks:
+                batch[ACTION_MASK] = sample.action_masks.bool()  # type: ignore[attr-defined]
             yield {key: x.numpy(force=True) for key, x in batch.items()}

@@ -68,7 +68,8 @@ class ObservationNormalizer(nn.Module):
         for key, part in zip(self._keys, self.parts, strict=True):
             if key is None:
                 return part(observation)
-            observation = observation | {key: part(observation[key])}
+            if key in observation:  # An actor may be given only the keys that it reads.
+                observation = observation | {key: part(observation[key])}
         return observation
 
     def update(self, observations: dict[Any, np.ndarray]) -> None:

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from pg_plugins.estimators import GAE, MonteCarlo, QMinusV
+from pg_plugins.estimators import GAE, MonteCarlo
 from pg_plugins.functional.distributions import parameters
 from pg_plugins.functional.natural_gradient import reached_by
-from pg_plugins.sb3.extensions import Variance, extended
+from pg_plugins.sb3.context import is_recurrent
+from pg_plugins.sb3.extensions import extended
+from pg_plugins.sb3.features import extensions_of
 from pg_plugins.sb3.inspection import set_mode
 from pg_plugins.sb3.native import TorchRLPolicy, blank_observation
 from pg_plugins.sb3.settings import BadSetting, require
@@ -40,8 +42,6 @@ class Parts(OnPolicyAlgorithm):
     advantage_kwargs: dict[str, Any]
     critic_learning_rate: float | Schedule | None
     discount_gradient: bool
-    variance: Variance
-    normalize_observations: bool
     _has_critic_group = False  # A loaded optimiser needs the saved groups, whatever the rates.
 
     @abstractmethod
@@ -56,25 +56,15 @@ class Parts(OnPolicyAlgorithm):
         parts = ["actor", "critic", "advantage_module", "loss_module", "_views", "_given"]
         return [*super()._excluded_save_params(), *parts]
 
-    def _extensions(self) -> dict[str, Any]:
-        """What this model adds to its policy class."""
-        kinds = ("learned", "fixed", "state")
-        require(self.variance in kinds, "variance", f"one of {kinds}", self.variance)
-        extensions = {
-            "normalize_observations": self.normalize_observations,
-            "variance": self.variance != "learned" and self.variance,
-            "q_network": issubclass(self.advantage_class or GAE, QMinusV),
-        }
-        return {name: value for name, value in extensions.items() if value}
-
     def _setup_model(self) -> None:
         for name, base in (("loss_class", LossModule), ("advantage_class", ValueEstimatorBase)):
             kind = getattr(self, name)
             holds = kind is None or (isinstance(kind, type) and issubclass(kind, base))
             require(holds, name, f"a subclass of TorchRL's {base.__name__}", kind)
         plain: Any = self.policy_class, self.policy_kwargs
-        if extensions := self._extensions():
-            self.policy_class = extended(plain[0])
+        extensions = extensions_of(self)
+        self.policy_class = extended(plain[0], extensions)
+        if extensions:
             self.policy_kwargs = self.policy_kwargs | {"extensions": extensions}
         try:
             super()._setup_model()
@@ -103,6 +93,12 @@ class Parts(OnPolicyAlgorithm):
             raise BadSetting(
                 "`discount_gradient` cannot go with whole-trajectory weights, which hold "
                 "gamma^t already."
+            )
+
+        if is_recurrent(self.policy) and getattr(estimator, "baseline", None) == "optimal":
+            raise BadSetting(
+                "The optimal baseline cannot go with a recurrent policy: it needs the gradient "
+                "of each step by itself."
             )
 
         needs_critic = not isinstance(estimator, MonteCarlo) or estimator.baseline == "value"

@@ -10,17 +10,21 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
-from torch import Tensor, no_grad
+from torch import Tensor, as_tensor, no_grad
 
+from pg_plugins.sb3 import context
 from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
 from pg_plugins.sb3.views import exact_log_prob, policy_actions
 from pg_plugins.tracing import Traced, threads_for
 
 Observation = np.ndarray | dict[str, np.ndarray]
+Given = Sequence[np.ndarray]  # a context, in the order of `context_keys`
 
 _NOISE = ("exploration_mat", "exploration_matrices")
 # What SB3's distribution objects overwrite at every call, and the noise, which is an input.
-SCRATCH = frozenset({"distribution", "_latent_sde", "weights_dist", "unsquashed", *_NOISE})
+SCRATCH = frozenset(
+    {"distribution", "_latent_sde", "_outputs", "weights_dist", "unsquashed", *_NOISE}
+)
 _ROWS_AT_ONCE = 1024
 
 
@@ -34,6 +38,8 @@ class PolicyCalls:
         self.policy, self._trace, self._keeps_unsquashed = policy, trace, unsquashed
         space = policy.observation_space
         self._keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
+        self.actor_keys = getattr(policy, "actor_keys", self._keys)
+        self.context_keys = context.context_keys(policy)
         traced = partial(Traced, ignored=SCRATCH, device=policy.device, enabled=trace)
         self.forward = self.latest = traced(self._forward, [policy])
         self._act = self.forward.alongside(self._action_alone)
@@ -52,20 +58,21 @@ class PolicyCalls:
         if not self.forward.check():
             self._inspect()
 
-    def act(self, observation: Observation, with_values: bool) -> list[Any]:
-        """Actions, their unsquashed forms or None, and then values and log-probabilities."""
+    def act(self, observation: Observation, given: Given, with_values: bool) -> list[Any]:
+        """Actions, their unsquashed forms or None; then values, log-probabilities and memory."""
         traced = self.latest = self.forward if with_values else self._act
-        return self._with_noise(traced.unchecked, observation)
+        return self._with_noise(traced.unchecked, observation, self._keys, given)
 
-    def predict(self, observation: Observation, deterministic: bool) -> np.ndarray:
+    def predict(self, observation: Observation, given: Given, deterministic: bool) -> list[Any]:
+        """Actions, and then any memory of the actor's."""
         traced = self.latest_prediction = self._mode if deterministic else self._sample
-        return self._with_noise(traced, observation)[0]
+        return self._with_noise(traced, observation, self.actor_keys, given)
 
     def values(self, *parts: np.ndarray) -> np.ndarray:
         return self._values.unchecked(*parts)[0]
 
     def evaluate(self, *rows: np.ndarray) -> Sequence[np.ndarray]:
-        """Values and log-probabilities, from rows of observations, actions and unsquashed ones."""
+        """Values and log-probabilities, from observations, context, actions and unsquashed ones."""
         count = len(rows[0])
         with threads_for(min(count, _ROWS_AT_ONCE) * self._size):
             if count <= _ROWS_AT_ONCE:
@@ -77,18 +84,20 @@ class PolicyCalls:
         return [np.concatenate(outputs) for outputs in zip(*chunks, strict=True)]
 
     def parts(self, observation: Any) -> Sequence[np.ndarray]:
-        return (observation,) if self._keys is None else [observation[key] for key in self._keys]
+        return _parts(observation, self._keys)
 
     def _inspect(self) -> None:
         self.row_wise = self._trace and is_row_wise(self.policy)
         self._squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
         self._size = sum(parameter.numel() for parameter in self.policy.parameters())
 
-    def _with_noise(self, call: Any, observation: Observation) -> list[Any]:
-        distribution, inputs = self.policy.action_dist, self.parts(observation)
+    def _with_noise(
+        self, call: Any, observation: Observation, keys: Any, given: Given
+    ) -> list[Any]:
+        distribution, inputs = self.policy.action_dist, (*_parts(observation, keys), *given)
         if "exploration_mat" in distribution.__dict__:  # gSDE
-            inputs = [*inputs, *self._noise(distribution)]
-        distribution.distribution = _OnDemand(self.policy, observation)  # type: ignore[assignment]
+            inputs = (*inputs, *self._noise(distribution))
+        distribution.distribution = _OnDemand(self, observation, given)  # type: ignore[assignment]
         return call(*inputs)
 
     def _noise(self, distribution: Any) -> list[np.ndarray]:
@@ -98,48 +107,55 @@ class PolicyCalls:
             self._noise_arrays = [tensor.numpy(force=True) for tensor in tensors]
         return self._noise_arrays
 
-    def _split(self, tensors: Sequence[Tensor]) -> tuple[PyTorchObs, Sequence[Tensor]]:
-        if self._keys is None:
-            return tensors[0], tensors[1:]
-        return dict(zip(self._keys, tensors, strict=False)), tensors[len(self._keys) :]
+    def _split(
+        self, tensors: Sequence[Tensor], keys: Any
+    ) -> tuple[PyTorchObs, context.Context, Sequence[Tensor]]:
+        """The observation, the context, and the rest."""
+        rest = iter(tensors)
+        observation = next(rest) if keys is None else dict(zip(keys, rest, strict=False))
+        return observation, dict(zip(self.context_keys, rest, strict=False)), list(rest)
 
     @contextmanager
-    def _observing(self, tensors: Sequence[Tensor]) -> Iterator[PyTorchObs]:
-        """The observation among `tensors`, while the policy explores with the noise after it."""
-        observation, noise = self._split(tensors)
+    def _exploring(self, noise: Sequence[Tensor]) -> Iterator[None]:
         state, given = vars(self.policy.action_dist), dict(zip(_NOISE, noise, strict=False))
         own = {name: state[name] for name in given}
         state.update(given)
         try:
-            yield observation
+            yield
         finally:
             # A policy that has drawn new noise keeps it.
             state.update({name: own[name] for name in given if state[name] is given[name]})
 
-    def _forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        with self._observing(tensors) as observation:
-            actions, values, log_probs = self.policy(observation)
+    def _forward(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        observation, given, noise = self._split(tensors, self._keys)
+        with self._exploring(noise):
+            actions, values, log_probs, *memory = context.act(self.policy, observation, given)
             if not self._squashes:
-                return actions, None, values, log_probs
+                return actions, None, values, log_probs, *memory
             unsquashed = _unsquashed(self.policy.action_dist)
-        return actions, unsquashed, values, exact_log_prob(self.policy, unsquashed)
+        return actions, unsquashed, values, exact_log_prob(self.policy, unsquashed), *memory
 
-    def _action_alone(self, *tensors: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _action_alone(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
         return self._forward(*tensors)[:2]
 
-    def _prediction(self, deterministic: bool, *tensors: Tensor) -> tuple[Tensor]:
-        with self._observing(tensors) as observation:
-            actions = self.policy._predict(observation, deterministic=deterministic)
-        return (actions.reshape((-1, *self.policy.action_space.shape)),)  # type: ignore[misc]
+    def _prediction(self, deterministic: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        observation, given, noise = self._split(tensors, self.actor_keys)
+        with self._exploring(noise):
+            actions, *memory = context.predict(self.policy, observation, given, deterministic)
+        return actions.reshape((-1, *self.policy.action_space.shape)), *memory  # type: ignore[misc]
 
     def _value(self, *tensors: Tensor) -> tuple[Tensor]:
-        return (self.policy.predict_values(self._split(tensors)[0]).flatten(),)
+        return (context.values(self.policy, *self._split(tensors, self._keys)[:2]).flatten(),)
 
     def _evaluation(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        observation, (actions, *unsquashed) = self._split(tensors)
-        policy = self.policy
-        values, log_probs, _ = policy.evaluate_actions(observation, policy_actions(policy, actions))
+        observation, given, (actions, *unsquashed) = self._split(tensors, self._keys)
+        policy, actions = self.policy, policy_actions(self.policy, actions)
+        values, log_probs, _ = context.evaluate(policy, observation, given, actions)
         return values.flatten(), exact_log_prob(policy, *unsquashed) if unsquashed else log_probs
+
+
+def _parts(observation: Any, keys: Sequence[str] | None) -> Sequence[np.ndarray]:
+    return (observation,) if keys is None else [observation[key] for key in keys]
 
 
 def _unsquashed(action_dist: Any) -> Tensor:
@@ -152,16 +168,19 @@ def _unsquashed(action_dist: Any) -> Tensor:
 class _OnDemand:
     """Stands for `policy.action_dist.distribution`, which a replay does not build."""
 
-    __slots__ = ("_observation", "_policy", "_real")
+    __slots__ = ("_calls", "_given", "_observation", "_real")
 
-    def __init__(self, policy: ActorCriticPolicy, observation: Observation) -> None:
-        self._policy, self._observation, self._real = policy, observation, None
+    def __init__(self, calls: PolicyCalls, observation: Observation, given: Given) -> None:
+        self._calls, self._observation, self._given, self._real = calls, observation, given, None
 
     def _built(self) -> Any:
         if self._real is None:
+            policy, keys = self._calls.policy, self._calls.context_keys
+            tensors = (as_tensor(array, device=policy.device) for array in self._given)
+            given = dict(zip(keys, tensors, strict=True))
             with no_grad():
-                observation, _ = self._policy.obs_to_tensor(self._observation)
-                self._real = self._policy.get_distribution(observation).distribution  # type: ignore[assignment]
+                observation, _ = policy.obs_to_tensor(self._observation)
+                self._real = context.distribution(policy, observation, given).distribution
         return self._real
 
     def __getattr__(self, name: str) -> Any:

@@ -1,36 +1,86 @@
 """`predict`, through the traced policy."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from pg_plugins.functional.errors import NotFinite
-from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
+from pg_plugins.sb3.context import is_recurrent
+from pg_plugins.sb3.inspection import is_stock
+from pg_plugins.sb3.policy_calls import Observation
+
+if TYPE_CHECKING:
+    from pg_plugins.sb3.fast_path import FastPath
 
 MAX_TRACED_BATCH = 256  # past this, torch is as fast, and each new size would cost a trace
 
 
-def predict(calls: PolicyCalls, observation: Any, deterministic: bool) -> np.ndarray | None:
-    """What `policy.predict` gives, or None where that must be called itself."""
-    policy = calls.policy
+def predict(
+    model: "FastPath",
+    observation: Any,
+    state: Any,
+    episode_start: Any,
+    deterministic: bool,
+    action_masks: Any,
+) -> tuple[np.ndarray, Any]:
+    """What `policy.predict` gives, with its inputs and its result checked."""
+    calls = model._policy_calls()
+    policy, keys = calls.policy, calls.actor_keys
     if type(observation) is tuple and len(observation) == 2 and isinstance(observation[1], dict):
-        return None  # what Gymnasium's `reset` returns: SB3 explains the mistake
+        return BasePolicy.predict(policy, observation)  # type: ignore[arg-type]  # SB3 explains.
+    if keys is not None and isinstance(observation, dict):
+        if missing := [key for key in keys if key not in observation]:
+            raise ValueError(f"The observation given to `predict` lacks the keys {missing}.")
+        observation = {key: observation[key] for key in keys}
     batch, is_batch = as_batch(policy, observation)
-    parts = calls.parts(batch)
-    for part in parts:
+    for part in batch.values() if isinstance(batch, dict) else (batch,):
         if not is_finite(part):
             raise NotFinite("The observation given to `predict` contains NaN or infinity.")
-    custom = type(policy).predict is not BasePolicy.predict or "predict" in policy.__dict__
-    if custom or len(parts[0]) > MAX_TRACED_BATCH:
-        return None
-    actions = calls.predict(batch, deterministic)
+
+    given: list[np.ndarray] = []
+    if calls.context_keys or action_masks is not None:
+        given = _memory(model, len(part), state, episode_start) if is_recurrent(policy) else []
+        given += _masks(model, len(part), action_masks, is_batch)
+    if len(part) > MAX_TRACED_BATCH or not is_stock(policy, "predict"):
+        masks = {} if action_masks is None else {"action_masks": given[-1]}
+        return model.policy.predict(observation, state, episode_start, deterministic, **masks)
+
+    actions, *memory = calls.predict(batch, given, deterministic)
     if not is_finite(actions):
         raise NotFinite("The action is NaN or infinite: the observation or a weight is too large.")
     actions = env_actions(policy, policy.action_space, actions)
-    return actions if is_batch else actions[0, ...]
+    state = tuple(x.swapaxes(0, 1) for x in memory) if memory else state
+    return actions if is_batch else actions[0, ...], state
+
+
+def _memory(model: "FastPath", count: int, state: Any, episode_start: Any) -> list[np.ndarray]:
+    layers, _, size = model.policy.lstm_hidden_state_shape  # type: ignore[misc]
+    starts = np.zeros(count, bool) if episode_start is None else np.asarray(episode_start, bool)
+    if starts.size != count:
+        raise ValueError(f"Expected {count} `episode_start` flag(s), got {starts.size}.")
+    if state is None and model.use_masking and episode_start is not None and not starts.all():
+        raise ValueError(
+            "`predict` was given no `state` in the middle of an episode. sb3-contrib's masked "
+            "evaluation drops it: use the helpers in pg_plugins.evaluation."
+        )
+    shape = 2, layers, count, size
+    pair = np.zeros(shape, np.float32) if state is None else np.asarray(state, np.float32)
+    if pair.shape != shape:
+        raise ValueError(f"Expected a `state` of two {shape[1:]} arrays, got {pair.shape}.")
+    return [*pair.swapaxes(1, 2)] * 2 + [starts.reshape(count)]  # The critic's is not read.
+
+
+def _masks(model: "FastPath", count: int, masks: Any, is_batch: bool) -> list[np.ndarray]:
+    if not model.use_masking:
+        if masks is not None:
+            raise ValueError("`action_masks` needs a model that was built with use_masking=True.")
+        return []
+    if masks is None:
+        return [np.ones((count, model._mask_format.width), bool)]
+    return [model._mask_format.rows(masks if is_batch else [masks], count)]
 
 
 def env_actions(policy: ActorCriticPolicy, space: spaces.Space, actions: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from pg_plugins.functional.errors import NotFinite
+from pg_plugins.sb3.carrying import Carrying
 from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
@@ -23,9 +24,14 @@ _PLAIN_FLOATS = (np.float32, np.float64)
 
 class Recording:
     def __init__(
-        self, model: "Collecting", buffer: RolloutBuffer, calls: PolicyCalls, horizon: FixedSteps
+        self,
+        model: "Collecting",
+        buffer: RolloutBuffer,
+        calls: PolicyCalls,
+        horizon: FixedSteps,
+        carrying: Carrying | None,
     ) -> None:
-        self._model, self.buffer, self._horizon = model, buffer, horizon
+        self._model, self.buffer, self._horizon, self._carrying = model, buffer, horizon, carrying
         self._stock_add = is_stock(buffer, "add")
         self._is_dict = isinstance(buffer.observations, dict)
         self._first_step, self._n_envs = model.num_timesteps, buffer.n_envs
@@ -77,6 +83,8 @@ class Recording:
             parts = calls.parts(as_batch(calls.policy, final)[0])
             if not all(map(is_finite, parts)):
                 raise _not_finite("final observation", env, self._model.num_timesteps)
+            if self._carrying:
+                parts = [*parts, *self._carrying.latest(np.zeros(1), slice(env, env + 1))]
             value = self._truncations[self.buffer.pos, env] = calls.values(*parts)[0]
             rewards[env] += self._model._bootstrap_factor() * value
 
@@ -93,7 +101,8 @@ class Recording:
             self._unsquashed.append(unsquashed)
         if not self._stock_add:
             actions = actions.reshape(-1, 1) if actions.ndim == 1 else actions
-            buffer.add(model._last_obs, actions, rewards, model._last_episode_starts, *evaluation)
+            step: Any = model._last_obs, actions, rewards, model._last_episode_starts, *evaluation
+            buffer.add(*step, **self._carrying.for_buffer(buffer) if self._carrying else {})
             return
         if self._is_dict:
             for key, rows in buffer.observations.items():  # type: ignore[attr-defined]
@@ -114,6 +123,8 @@ class Recording:
     def finish(self, calls: PolicyCalls, has_values: bool) -> Rollout:
         buffer = self.buffer
         self._horizon.finish(buffer)
+        if self._carrying:
+            self._carrying.finish(buffer)
         rollout = Rollout(buffer, truncations=self._truncations)
         if self.masks:
             rollout.mask = np.stack(self.masks)
@@ -139,7 +150,8 @@ class Recording:
 
     def _evaluate(self, calls: PolicyCalls, rollout: Rollout, has_values: bool) -> None:
         buffer = self.buffer
-        inputs = (*calls.parts(buffer.observations), buffer.actions, *rollout.extras.values())
+        seen = *calls.parts(buffer.observations), *rollout.context().values()
+        inputs = (*seen, buffer.actions, *rollout.extras.values())
         results = calls.evaluate(*map(flat, inputs))
         for stored, result in zip((buffer.values, buffer.log_probs), results, strict=True):
             result = result.reshape(stored.shape)

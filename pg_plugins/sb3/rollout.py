@@ -10,6 +10,8 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from tensordict import TensorDict
 from tensordict.utils import NestedKey
 
+from pg_plugins.sb3.context import ACTION_MASK, IS_INIT, MEMORY, STEP_INDEX
+
 MASK = ("collector", "mask")
 Arrays = dict[NestedKey, np.ndarray]
 _KEYS = {
@@ -45,9 +47,31 @@ class Rollout:
             return {("observation", key): self._by_step(x) for key, x in observations.items()}
         return {"observation": self._by_step(observations)}
 
+    def context(self) -> Arrays:
+        """The masks and the memory with which the policy acted, if it has any."""
+        held, arrays = vars(self.buffer), {}
+        if self.remembers:
+            for name in MEMORY:
+                states = held[name]
+                arrays[name] = states.swapaxes(1, 2) if states.ndim == 4 else self._by_step(states)
+            steps, envs = held["rewards"].shape
+            starts = held["episode_starts"]
+            arrays[IS_INIT] = (
+                starts if starts.shape == (steps, envs) else self._by_step(starts, True)
+            ) != 0
+            arrays[STEP_INDEX] = np.arange(steps)[:, None] + (steps + 1) * np.arange(envs)
+        if (masks := held.get("action_masks")) is not None:
+            masks = masks if masks.ndim == 3 else self._by_step(masks)
+            arrays[ACTION_MASK] = masks.astype(bool, copy=False)
+        return arrays  # type: ignore[return-value]
+
+    @property
+    def remembers(self) -> bool:
+        return MEMORY[0] in vars(self.buffer)
+
     def rows(self) -> Arrays:
         """Everything that a loss may read, as views with one row for each step of each env."""
-        arrays = self.observations()
+        arrays = self.observations() | self.context()
         for name, key in _KEYS.items():
             arrays[key] = self._by_step(getattr(self.buffer, name), name != "actions")
         return {key: flat(array) for key, array in (arrays | self.extras).items()}
@@ -62,9 +86,12 @@ class Rollout:
         return rows if self.mask is None else {k: x[self.mask.ravel()] for k, x in rows.items()}
 
     def shuffled_rows(self) -> np.ndarray:
-        """The rows that count, in the order that `RolloutBuffer.get` would draw them."""
+        """The rows that count, in the order that SB3's buffer or sb3-contrib's would draw them."""
         steps, envs = self.buffer.buffer_size, self.buffer.n_envs
-        rows = np.random.permutation(steps * envs)
+        if self.remembers:  # Sequences stay whole, and only the places where batches cut them move.
+            rows = np.roll(np.arange(steps * envs), -np.random.randint(steps * envs))
+        else:
+            rows = np.random.permutation(steps * envs)
         if envs > 1:
             rows = rows % steps * envs + rows // steps
         return rows if self.mask is None else rows[self.mask.ravel()[rows]]

@@ -64,7 +64,7 @@ _RULES = {
 }
 _SWITCHES = (
     *("normalize_advantage", "normalize_observations", "normalize_rewards"),
-    *("discount_gradient", "trace", "use_sde"),
+    *("discount_gradient", "trace", "use_masking", "use_sde"),
 )
 
 
@@ -101,7 +101,7 @@ def require_batches(model: Any) -> None:
     size = model.n_steps * model.n_envs
     if model.normalize_advantage:
         require(size > 1, "n_steps * n_envs", "greater than 1 to normalise advantages", size)
-    if model.env is not None and (rest := size % model.batch_size):
+    if model.env is not None and (rest := size % (model.batch_size or size)):
         warnings.warn(
             f"With batch_size={model.batch_size} and n_steps * n_envs = {size}, there will be a "
             f"truncated mini-batch of size {rest} in every epoch.",

@@ -15,8 +15,11 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torch import distributions as D
 
-from pg_plugins.functional.distributions import Product, squashed_log_prob
+from pg_plugins.functional.actions import Product, ScaledBeta
+from pg_plugins.functional.distributions import squashed_log_prob
 from pg_plugins.functional.surrogates import sampled_entropy
+from pg_plugins.sb3 import context
+from pg_plugins.sb3.context import ACTION_MASK, MEMORY, STEP_INDEX, Context, is_recurrent
 from pg_plugins.sb3.native import TorchRLPolicy
 
 
@@ -33,7 +36,9 @@ class _View(TensorDictModule):
     def __init__(
         self, policy: ActorCriticPolicy, out_keys: Sequence[str], also: Sequence[str] = ()
     ) -> None:
-        super().__init__(policy, [*observation_keys(policy.observation_space), *also], [*out_keys])
+        memory = [("next", key) for key in MEMORY if is_recurrent(policy)]
+        in_keys = [*observation_keys(policy.observation_space), *also]
+        super().__init__(policy, in_keys, [*out_keys, *memory])
 
     def _observations(self, batch: TensorDictBase) -> tuple[PyTorchObs, torch.Size]:
         """The observations as rows, and the shape that their leading axes had."""
@@ -46,17 +51,35 @@ class _View(TensorDictModule):
         shape = _leading_shape(observation[key], space[key], batch.shape)
         return {key: _rows(observation[key], shape) for key in space.spaces}, shape
 
+    def _context(self, batch: TensorDictBase, shape: torch.Size) -> Context:
+        """The batch's masks and memory, as rows. Memory that it lacks is blank."""
+        keys, blank = context.context_keys(self.module), {}
+        if is_recurrent(self.module):
+            keys, blank = (*keys, STEP_INDEX), context.blank_memory(self.module, shape.numel())
+        return blank | {key: _rows(batch[key], shape) for key in keys if key in batch}
+
+    def _step(self, batch: TensorDictBase, deterministic: bool) -> list[Tensor]:
+        """Actions, values and log-probabilities. Any new memory is written into the batch."""
+        observations, shape = self._observations(batch)
+        outputs = context.act(self.module, observations, self._context(batch, shape), deterministic)
+        shaped = [output.reshape((*shape, *output.shape[1:])) for output in outputs]
+        for key, state in zip(MEMORY, shaped[3:], strict=False):
+            batch.set(("next", key), state)
+        return shaped[:3]
+
 
 class CriticView(_View):
     """Reads ``"observation"`` and writes ``"state_value"``."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
-        super().__init__(policy, ["state_value"])
+        super().__init__(policy, ["state_value"], _memory_keys(policy))
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if is_recurrent(self.module) and STEP_INDEX not in tensordict:
+            return tensordict.set("state_value", self._step(tensordict, deterministic=True)[1])
         observations, shape = self._observations(tensordict)
-        values = self.module.predict_values(observations)
+        values = context.values(self.module, observations, self._context(tensordict, shape))
         return tensordict.set("state_value", values.reshape(*shape, 1))
 
 
@@ -77,32 +100,33 @@ class QView(_View):
 class ActorView(_View):
     """Reads ``"observation"``, and writes ``"action"`` and ``"action_log_prob"``.
 
-    It samples, unless TorchRL's exploration type says otherwise. Actions are not clipped.
+    It samples, unless TorchRL's exploration type says otherwise. Actions are not clipped. A policy
+    with masks or memory also reads the keys of :mod:`pg_plugins.sb3.context`, and writes its new
+    memory under ``"next"``.
     """
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
-        super().__init__(policy, ["action", "action_log_prob"])
+        super().__init__(policy, ["action", "action_log_prob"], context.context_keys(policy))
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         deterministic = interaction_type() not in (None, InteractionType.RANDOM)
-        observations, shape = self._observations(tensordict)
-        action, _, log_prob = self.module(observations, deterministic)
-        tensordict.set("action", action.reshape((*shape, *action.shape[1:])))
-        return tensordict.set("action_log_prob", log_prob.reshape(shape))
+        action, _, log_prob = self._step(tensordict, deterministic)
+        return tensordict.set("action", action).set("action_log_prob", log_prob)
 
     def get_dist(self, tensordict: TensorDictBase) -> D.Distribution:
         """A new torch distribution of flat actions, which later calls leave alone."""
         observations, shape = self._observations(tensordict)
-        return as_torch(self.module.get_distribution(observations), shape)
+        given = self._context(tensordict, shape)
+        return as_torch(context.distribution(self.module, observations, given), shape)
 
     def evaluate_with(
         self, critic: Any, batch: TensorDictBase, action: Tensor, unsquashed: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Log-probabilities, entropies and the critic's values, by ``evaluate_actions``."""
         policy, (observations, shape) = self.module, self._observations(batch)
-        actions = policy_actions(policy, _rows(action, shape))
-        values, log_prob, entropy = policy.evaluate_actions(observations, actions)
+        actions, given = policy_actions(policy, _rows(action, shape)), self._context(batch, shape)
+        values, log_prob, entropy = context.evaluate(policy, observations, given, actions)
         if unsquashed is not None:
             log_prob = exact_log_prob(policy, _rows(unsquashed, shape))
         if entropy is None and isinstance(policy, TorchRLPolicy):  # SB3's keep SB3's estimate
@@ -112,6 +136,10 @@ class ActorView(_View):
             values = critic(batch.copy())["state_value"]
         entropy = None if entropy is None else entropy.reshape(batch.shape)
         return log_prob.reshape(batch.shape), entropy, None if critic is None else values
+
+
+def _memory_keys(policy: ActorCriticPolicy) -> list[str]:
+    return [key for key in context.context_keys(policy) if key != ACTION_MASK]
 
 
 def policy_actions(policy: ActorCriticPolicy, actions: Tensor) -> Tensor:
@@ -129,9 +157,7 @@ def exact_log_prob(policy: ActorCriticPolicy, unsquashed: Tensor) -> Tensor:
 def as_torch(action_dist: Any, batch: Sequence[int]) -> D.Distribution:
     """The torch distribution that one of SB3's now stands for."""
     inner = action_dist.distribution
-    if isinstance(inner, list):
-        return Product([_reshaped(part, batch) for part in inner])
-    inner = _reshaped(inner, batch)
+    inner = _reshaped(Product(inner) if isinstance(inner, list) else inner, batch)
     inner = D.Independent(inner, len(inner.batch_shape) - len(batch), validate_args=False)
     squashed = isinstance(action_dist, SquashedDiagGaussianDistribution)
     if squashed or getattr(action_dist, "bijector", None) is not None:
@@ -143,6 +169,11 @@ def _reshaped(distribution: Any, batch: Sequence[int]) -> Any:
     """`distribution`, with its leading axis unfolded into `batch`."""
     if len(batch) == 1:
         return distribution
+    if isinstance(distribution, Product):
+        return Product([_reshaped(part, batch) for part in distribution.parts])
+    if isinstance(distribution, ScaledBeta):
+        unit, low = _reshaped(distribution.unit, batch), distribution.low
+        return ScaledBeta(unit.concentration1, unit.concentration0, low, low + distribution.width)
     if isinstance(distribution, D.Independent):
         base = _reshaped(distribution.base_dist, batch)
         return D.Independent(base, distribution.reinterpreted_batch_ndims)

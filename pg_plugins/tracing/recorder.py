@@ -101,6 +101,8 @@ class Recorder(TorchDispatchMode):
         self._drew |= Tag.nondeterministic_seeded in op.tags
         try:
             result = op(*args, **kwargs)
+            if op is aten.unsafe_split.Tensor:  # Recurrent cells then change each part in place.
+                result = [part.clone() for part in result]
         except Exception:
             self.failure = self.failure or Untraceable("an operator raises an error")
             raise
@@ -170,6 +172,8 @@ class Recorder(TorchDispatchMode):
                 b.pass_on(value)
                 b.sources.setdefault(identity(value), (name, values))
             return [value]
+        if name == "unsafe_split":
+            return values[0].split(*values[1:])
         if op.is_view or Tag.inplace_view in op.tags:
             view = getattr(getattr(aten, name), op._overloadname)
             return list(tensors_in(view(*values, **kwargs)))
@@ -219,6 +223,10 @@ class _PythonCalls(TorchFunctionMode):
         name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
         if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
             recorder.failure = recorder.failure or Untraceable(_READS_DATA)
+        if func is torch.lstm and len(args[0]) == 1:
+            # For one step, preparing the fused kernel takes ten times as long as the arithmetic.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return func(*args, **kwargs)
         if func is not torch.nn.functional.one_hot or recorder.failure:
             return func(*args, **kwargs)
         # Torch reads the indices to check their range, which the NumPy form does by itself.

@@ -6,7 +6,8 @@ from torch import distributions as D
 from torch.testing import assert_close
 from torchrl.modules import MaskedCategorical, TanhNormal, TruncatedNormal
 
-from pg_plugins.functional.distributions import Product, kl_divergence, parameters
+from pg_plugins.functional.actions import Product
+from pg_plugins.functional.distributions import kl_divergence, parameters
 
 LINE = torch.linspace(-12, 40, 20_001, dtype=torch.float64)[:, None]
 UNIT = torch.linspace(0, 1, 20_001, dtype=torch.float64)[1::2, None]

@@ -15,16 +15,12 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from torchrl.envs import EnvBase
 
-from pg_plugins.sb3.envs.codec import (
-    SpaceCodec,
-    is_nested,
-    sb3_takes_actions,
-    sb3_takes_observations,
-)
+from pg_plugins.sb3.envs.codec import SpaceCodec, sb3_takes_actions, sb3_takes_observations
 from pg_plugins.sb3.envs.final_observation import protect_final_observations
 from pg_plugins.sb3.envs.gymnasium_vector import from_vector_env
 from pg_plugins.sb3.envs.plain import PlainVecEnv
 from pg_plugins.sb3.envs.quick_copies import quicken_copies
+from pg_plugins.sb3.envs.structure import is_nested
 from pg_plugins.sb3.envs.torchrl_env import TorchRLVecEnv
 
 
@@ -60,8 +56,9 @@ class EnvAdapting(BaseAlgorithm):
         env = maybe_make_env(env, kwargs.get("verbose", 0))
         is_tuple = isinstance(getattr(env, "observation_space", None), spaces.Tuple)
         # A Tuple becomes a Dict, whose parts MultiInputPolicy flattens and joins for its MLP.
-        if is_tuple and policy in ("MlpPolicy", self.policy_aliases.get("MlpPolicy")):
-            policy = "MultiInputPolicy"
+        for name, kind in self.policy_aliases.items():
+            if is_tuple and name.startswith("Mlp") and policy in (name, kind):
+                policy = name.replace("Mlp", "MultiInput")
         super().__init__(policy, env, *args, **kwargs)
 
     @staticmethod
@@ -102,12 +99,19 @@ class EnvAdapting(BaseAlgorithm):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Return the env's own action for one of its observations, or for a batch of them."""
+        *,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """Return the env's own action for one of its observations, or for a batch of them.
+
+        A recurrent policy also returns the `state` to pass to the next call. A model with
+        `use_masking` takes no action that `action_masks` forbids.
+        """
+        plain: Any = super().predict
         if self._codec is None:
-            return super().predict(observation, state, episode_start, deterministic)
-        observation = self._codec.encode(observation)
-        action, state = super().predict(observation, state, episode_start, deterministic)
+            return plain(observation, state, episode_start, deterministic, action_masks)
+        observation = self._codec.encode(observation, vars(self.policy).get("actor_keys"))
+        action, state = plain(observation, state, episode_start, deterministic, action_masks)
         return self._codec.decode(action), state
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:

@@ -33,6 +33,7 @@ class BatchedVecEnv(VecEnv):
 
     # The envs for which the latest step was a reset and no transition; None if that never happens.
     reset_steps: np.ndarray | None = None
+    awaiting_reset: np.ndarray | None = None  # the same, for the next step
     render_mode: str | None = None
 
     def __init__(
@@ -63,7 +64,10 @@ class BatchedVecEnv(VecEnv):
         self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
         self._require_all(indices)
-        return [getattr(self._owner(method_name), method_name)(*args, **kwargs)] * self.num_envs
+        result = getattr(self._owner(method_name), method_name)(*args, **kwargs)
+        if method_name == "action_masks":  # a batch, like the observations
+            return [copy_row(map_arrays(np.asarray, result), env) for env in range(self.num_envs)]
+        return [result] * self.num_envs
 
     def env_is_wrapped(
         self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None

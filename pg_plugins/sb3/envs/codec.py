@@ -1,11 +1,14 @@
 """Translation between an env's own spaces and the plain ones that SB3's policies take."""
 
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+
+from pg_plugins.sb3.envs.mixed_actions import flat_space, unflatten
+from pg_plugins.sb3.envs.structure import children, is_composite, is_nested, leaves
 
 # SB3 insists on finite action bounds. Clipping to these changes no float32 action.
 _FLOAT32_MAX = np.finfo(np.float32).max
@@ -15,7 +18,8 @@ class SpaceCodec:
     """Encodes observations for the policy and decodes its actions, singly or in batches.
 
     Tuples and nested Dicts become one flat Dict, with keys such as ``"0"`` or ``"arm/angle"``.
-    Discrete values count from 0 along one axis, and images have their channels first.
+    Discrete values count from 0 along one axis, and images have their channels first. A Dict or
+    Tuple action is one flat Box.
     """
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -23,31 +27,33 @@ class SpaceCodec:
         self.action_space = _plain_action_space(action_space)
         same = self.action_space is action_space or isinstance(action_space, spaces.Box)
         self._env_actions: Any = None if same else action_space
-        leaves = list(_leaves(observation_space))
-        parts = {"/".join(map(str, path)): _Part(observation_space, path) for path, _ in leaves}
-        if len(parts) < len(leaves):
+        paths = [path for path, _ in leaves(observation_space)]
+        parts = {"/".join(map(str, path)): _Part(observation_space, path) for path in paths}
+        if len(parts) < len(paths):
             raise ValueError(f"Two keys of {observation_space} are the same once joined with '/'")
         self._parts = parts
-        self._whole = None if _children(observation_space) else parts[""]
+        self._whole = None if children(observation_space) else parts[""]
         plain = [(key, part.plain) for key, part in parts.items()]
         self.observation_space = self._whole.plain if self._whole else spaces.Dict(plain)
 
-    def encode(self, observation: Any) -> Any:
-        """Return the env's observation as the policy takes it."""
+    def encode(self, observation: Any, keys: Collection[str] | None = None) -> Any:
+        """Return the env's observation, or only its plain ``keys``, as the policy takes it."""
         try:
             if self._whole:
                 return self._whole.encode(observation)
-            return {key: part.encode(observation) for key, part in self._parts.items()}
+            return {key: self._parts[key].encode(observation) for key in keys or self._parts}
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(
                 f"Expected an observation of {self.env_observation_space}, or a batch with the "
                 f"same structure and a leading axis in every array ({error!r})"
             ) from error
 
-    def decode(self, action: np.ndarray) -> np.ndarray:
+    def decode(self, action: np.ndarray) -> Any:
         """Return the policy's action as the env takes it."""
         if (own := self._env_actions) is None:
             return action
+        if is_composite(own):
+            return unflatten(own, action)
         action = _reshape(action, self.action_space.shape, own.shape)
         return np.asarray(action + getattr(own, "start", 0), dtype=own.dtype)
 
@@ -84,33 +90,13 @@ def sb3_takes_observations(space: spaces.Space) -> bool:
         return False
     return all(
         _has_channels_last(leaf) or _plain_observation_space(leaf) is leaf
-        for _, leaf in _leaves(space)
+        for _, leaf in leaves(space)
     )
 
 
 def sb3_takes_actions(space: spaces.Space) -> bool:
     """Whether SB3 produces right actions of this space."""
     return _plain_action_space(space) is space
-
-
-def is_nested(space: spaces.Space) -> bool:
-    """Whether a Dict or Tuple holds another."""
-    return any(_children(child) for child in _children(space).values())
-
-
-def _children(space: spaces.Space) -> dict[Any, spaces.Space]:
-    if isinstance(space, spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return space.spaces if isinstance(space, spaces.Dict) else {}
-
-
-def _leaves(
-    space: spaces.Space, path: tuple[Any, ...] = ()
-) -> Iterator[tuple[tuple[Any, ...], spaces.Space]]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        yield path, space
-    for key, child in _children(space).items():
-        yield from _leaves(child, (*path, key))
 
 
 def _has_channels_last(space: Any) -> bool:
@@ -126,6 +112,8 @@ def _plain_observation_space(space: Any) -> spaces.Space:
 
 
 def _plain_action_space(space: spaces.Space) -> spaces.Space:
+    if is_composite(space):
+        return flat_space(space)
     if isinstance(space, spaces.Box) and not np.isfinite([space.low, space.high]).all():
         low, high = np.clip([space.low, space.high], -_FLOAT32_MAX, _FLOAT32_MAX)
         return spaces.Box(low, high, space.shape, space.low.dtype.type)

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
 from pg_plugins.sb3.envs.final_observation import protect_same_step_resets
 from pg_plugins.sb3.envs.reset_steps import hide_from_wrappers
+from pg_plugins.sb3.envs.structure import is_composite
 
 
 class GymnasiumVecEnv(BatchedVecEnv):
@@ -24,9 +26,8 @@ class GymnasiumVecEnv(BatchedVecEnv):
         self.render_mode = env.render_mode
         super().__init__(env, env.num_envs, env.single_observation_space, env.single_action_space)
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._dones = np.zeros(self.num_envs, dtype=bool)
-        waits = self._mode is AutoresetMode.NEXT_STEP and not _can_reset_early(env)
-        self.reset_steps = self._dones if waits else None
+        if self._mode is AutoresetMode.NEXT_STEP and not _can_reset_early(env):
+            self.reset_steps = self.awaiting_reset = np.zeros(self.num_envs, dtype=bool)
         # A Monitor below knows best when an episode ends: losing a life may end none.
         self._monitored = self.has_attr("get_episode_rewards")
         if self._mode is AutoresetMode.SAME_STEP:
@@ -37,24 +38,29 @@ class GymnasiumVecEnv(BatchedVecEnv):
             raise ValueError("A Gymnasium vector env takes the same reset options for all its envs")
         observations, info = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
         self.reset_infos = _spread(info, [{} for _ in range(self.num_envs)])
-        self._dones = np.zeros(self.num_envs, dtype=bool)
+        if self.awaiting_reset is not None:
+            self.awaiting_reset = np.zeros(self.num_envs, dtype=bool)
         self._start_episodes()
         return map_arrays(np.array, observations)
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminated, truncated, info = self.env.step(self._actions)
+        actions: Any = self._actions
+        if is_composite(space := self.action_space):  # one for each env, where it takes a batch
+            empty: Any = create_empty_array(space, self.num_envs)
+            actions = concatenate(space, actions, empty)
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
         # Copied, because a vector env may write its next observations into the same arrays.
         observations = map_arrays(np.array, observations)
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
         dones, rewards = terminated | truncated, np.asarray(rewards)
         infos = _spread(info, self._new_infos(terminated, truncated))
         ended = dones.nonzero()[0].tolist()
-        if self.reset_steps is not None:
-            self.reset_steps, self._dones = self._dones, dones.copy()
+        if self.awaiting_reset is not None:
+            self.reset_steps, self.awaiting_reset = self.awaiting_reset, dones.copy()
             if ended or np.count_nonzero(self.reset_steps):
                 rewards = np.where(self.reset_steps, 0, rewards)
                 self._starts += self.reset_steps
-                hide_from_wrappers(self, self._dones, self.reset_steps)
+                hide_from_wrappers(self, self.awaiting_reset, self.reset_steps)
         if ended:
             self._end_episodes(observations, ended, infos)
             if self._mode is not AutoresetMode.SAME_STEP and self.reset_steps is None:
