@@ -56,6 +56,7 @@ class FastPath(Collecting, Parts):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        *,
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         return predict(self, observation, state, episode_start, deterministic, action_masks)

@@ -107,12 +107,12 @@ class EnvAdapting(BaseAlgorithm):
         A recurrent policy also returns the `state` to pass to the next call. A model with
         `use_masking` takes no action that `action_masks` forbids.
         """
-        plain: Any = super().predict
-        if self._codec is None:
-            return plain(observation, state, episode_start, deterministic, action_masks)
-        observation = self._codec.encode(observation, vars(self.policy).get("actor_keys"))
-        action, state = plain(observation, state, episode_start, deterministic, action_masks)
-        return self._codec.decode(action), state
+        if (codec := self._codec) is not None:
+            observation = codec.encode(observation, vars(self.policy).get("actor_keys"))
+        action, state = super().predict(  # type: ignore[call-arg]
+            observation, state, episode_start, deterministic, action_masks=action_masks
+        )
+        return action if codec is None else codec.decode(action), state
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
         return super().collect_rollouts(self._plain_env(env), *args, **kwargs)  # type: ignore[misc]
