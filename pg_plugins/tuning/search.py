@@ -19,7 +19,7 @@ from tqdm import tqdm
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.presence import killed, present
 from pg_plugins.tuning.space import SearchSpace
-from pg_plugins.tuning.storage import HEARTBEAT_SECONDS
+from pg_plugins.tuning.storage import HEARTBEAT_SECONDS, one_commit
 from pg_plugins.tuning.tasks import Outcome, Tasks
 from pg_plugins.tuning.workers import Workers
 
@@ -81,14 +81,14 @@ class Search:
             if not workers.free:
                 return True
             self._start(workers)
+            if not workers.free:  # Reading the study again would change nothing.
+                return True
 
     def _start(self, workers: Workers) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Heartbeat of storage")  # `_beat` sends them.
             trial = self._study.ask()
-        # Two commands may both see room for one more. The trial with the lower number gets it.
-        earlier = (t for t in self._trials() if t.number < trial.number)
-        if sum(t.state != TrialState.FAIL for t in earlier) >= self._total:
+        if self._is_surplus(trial.number):
             self._study.tell(trial, state=TrialState.FAIL)
             return
         self._ours.add(trial._trial_id)
@@ -97,9 +97,17 @@ class Search:
         if trial.number != self._asked:  # Another command has made the same seeded draws.
             self._study.sampler.reseed_rng()
         self._asked += 1
-        settings = self._space.settings(self._space.sample(trial))
-        trial.set_user_attr("arguments", settings.arguments)
+        with one_commit(self._storage):
+            settings = self._space.settings(self._space.sample(trial))
+            trial.set_user_attr("arguments", settings.arguments)
         workers.submit(trial, partial(self._tasks.trial, trial._trial_id, settings))
+
+    def _is_surplus(self, number: int) -> bool:
+        """Two commands may both see room for one more. The trial with the lower number gets it."""
+        if number < self._total:
+            return False
+        earlier = (t for t in self._trials() if t.number < number)
+        return sum(t.state != TrialState.FAIL for t in earlier) >= self._total
 
     def _tell(self, trial: optuna.Trial, outcome: Outcome) -> None:
         state = TrialState.PRUNED if outcome.value is None else TrialState.COMPLETE

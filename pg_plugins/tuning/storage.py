@@ -3,10 +3,15 @@
 import secrets
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+# Optuna imports these at first use. Done here, it is done once and not in every forked worker.
+import alembic.migration  # noqa: F401
+import optuna.storages._rdb.models  # noqa: F401
 from optuna.exceptions import ExperimentalWarning, StorageInternalError
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
 from sqlalchemy import URL, NullPool, make_url
@@ -46,26 +51,43 @@ class Address:
     def __str__(self) -> str:
         return self.url.set(query={}).render_as_string(hide_password=True)
 
-    def open(self) -> RDBStorage:
-        """Commands that start together race to create the tables, and the loser tries again."""
+    def open(self, prepared: bool = False) -> RDBStorage:
+        """Commands that start together race to create the tables, and the loser tries again.
+
+        If the storage is `prepared`, its tables are known to be there and of the right version.
+        """
         for attempt in range(_ATTEMPTS):
             time.sleep(attempt / 2)
             try:
-                return self._storage()
+                return self._storage(prepared)
             except (SQLAlchemyError, StorageInternalError, ImportError) as error:
                 problem = str(getattr(error, "orig", None) or error.__cause__ or error)
         for secret in (self.url.password, self.url.query.get("password")):
             problem = problem.replace(str(secret), "***") if secret else problem
         raise ValueError(f"cannot open the storage {self}: {problem}")
 
-    def _storage(self) -> RDBStorage:
+    def _storage(self, prepared: bool) -> RDBStorage:
         waiting = {"timeout": _LOCK_SECONDS} if self.url.get_backend_name() == "sqlite" else {}
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             return RDBStorage(
                 self.url.render_as_string(hide_password=False),
                 # With no pool, no connection goes stale or is inherited by a forked worker.
                 {"poolclass": NullPool, "connect_args": waiting},
+                skip_compatibility_check=prepared,
+                skip_table_creation=prepared,
                 heartbeat_interval=HEARTBEAT_SECONDS,
                 grace_period=GRACE_SECONDS,
                 heartbeat_stale_trial_callback=RetryHeartbeatStaleTrialCallback(_MAX_RETRIES),
             )
+
+
+@contextmanager
+def one_commit(storage: RDBStorage) -> Iterator[None]:
+    """Keep all of the block's writes or none. Optuna would connect and sync the disk for each."""
+    sessions = storage.scoped_session
+    with storage.engine.begin() as connection:
+        sessions.registry.set(sessions.session_factory(bind=connection))
+        try:
+            yield
+        finally:
+            sessions.remove()

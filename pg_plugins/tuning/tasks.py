@@ -110,5 +110,5 @@ class Tasks:
 @lru_cache(maxsize=1)
 def _study(address: Address) -> optuna.Study:
     """Kept between tasks, because it caches the finished trials that pruners read."""
-    sampler = optuna.samplers.RandomSampler()
-    return optuna.load_study(study_name=address.name, storage=address.open(), sampler=sampler)
+    storage, sampler = address.open(prepared=True), optuna.samplers.RandomSampler()
+    return optuna.load_study(study_name=address.name, storage=storage, sampler=sampler)

@@ -8,8 +8,10 @@ import signal
 import socket
 import time
 import traceback
+import warnings
 from functools import partial
 
+import optuna
 import psutil
 import pytest
 import torch
@@ -20,7 +22,7 @@ from threadpoolctl import threadpool_info
 from pg_plugins.cli import main
 from pg_plugins.tuning import RunFailed, tune
 from pg_plugins.tuning.presence import killed, present
-from pg_plugins.tuning.storage import Address
+from pg_plugins.tuning.storage import Address, one_commit
 from tests.tuning.toys import (
     TINY,
     Bandit,
@@ -97,6 +99,27 @@ def test_a_stopped_command_carries_on(tmp_path, monkeypatch, in_process, number,
         "FAIL",
         "COMPLETE",
     ]
+
+
+def test_a_trials_parameters_are_stored_together_or_not_at_all(tmp_path):
+    storage = Address.parse(None, tmp_path / "study.db", "study").open()
+    study = optuna.create_study(storage=storage)
+    with warnings.catch_warnings(action="ignore"):
+        whole, cut = study.ask(), study.ask()
+
+    def draw(trial, then):
+        with one_commit(storage):
+            trial.suggest_int("a", 1, 1)
+            then()
+            trial.suggest_int("b", 2, 2)
+
+    seen = []
+    draw(whole, lambda: seen.append(load(tmp_path).trials[0].params))
+    with pytest.raises(ZeroDivisionError):
+        draw(cut, lambda: 1 / 0)
+    cut.suggest_int("c", 3, 3)
+    assert seen == [{}]
+    assert [trial.params for trial in load(tmp_path).trials] == [{"a": 1, "b": 2}, {"c": 3}]
 
 
 def test_only_a_killed_command_is_taken_for_dead(tmp_path, in_process):

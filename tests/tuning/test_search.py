@@ -29,6 +29,18 @@ def test_a_larger_total_carries_on_with_new_draws(tmp_path):
     assert len({trial.params["learning_rate"] for trial in study.trials}) == counted(study) == 4
 
 
+@pytest.mark.filterwarnings("ignore:Heartbeat of storage")
+def test_the_last_trial_goes_to_the_command_that_asked_first(tmp_path, monkeypatch):
+    rival, ask = search(tmp_path, trials=1), optuna.Study.ask
+
+    def beaten_to_it(study):
+        rival.tell(ask(rival), 0.0)
+        return ask(study)
+
+    monkeypatch.setattr(optuna.Study, "ask", beaten_to_it)
+    assert states(search(tmp_path, trials=2)) == ["COMPLETE", "COMPLETE", "FAIL"]
+
+
 def rising():
     """Evaluation env number n pays n at its first evaluation, and 10 n at its second."""
     made = []
