@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_nor
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.envs import vectorized
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED
+from pg_plugins.sb3.envs.quick_copies import quicken_copies
 
 
 class CurveCallback(BaseCallback):
@@ -37,6 +38,7 @@ class CurveCallback(BaseCallback):
         super().__init__()
         self.curve: list[float] = []
         self._env = env if isinstance(env, VecEnv) else vectorized([env])
+        quicken_copies(self._env)
         self._evaluations, self._episodes, self._seed = evaluations, episodes, seed
         self._seconds, self._on_point = seconds, on_point
 

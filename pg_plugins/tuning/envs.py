@@ -27,9 +27,9 @@ class Envs:
         return self._opened(n_envs, lambda env: env)
 
     def for_evaluation(self, episodes: int) -> Any:
-        """Each env plays as many episodes as the others, so no step is thrown away."""
+        """Each env plays as many episodes as the others, and then rests until it is seeded."""
         count = max(n for n in range(1, _MAX_EVALUATION_ENVS + 1) if episodes % n == 0)
-        return self._opened(count, _limited)
+        return self._opened(count, lambda env: _Resting(_limited(env), episodes // count))
 
     def description(self) -> str:
         """What tells this env from another, on any machine."""
@@ -66,6 +66,27 @@ class Envs:
                     "Leave that wrapper out, and set normalize_observations or normalize_rewards"
                 )
             yield envs
+
+
+class _Resting(gym.Wrapper):
+    """Stands still after its episodes, since a VecEnv steps it until the slowest env is done."""
+
+    def __init__(self, env: gym.Env, episodes: int) -> None:
+        super().__init__(env)
+        self._episodes = self._left = episodes
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            self._left = self._episodes
+        self._first, info = self.env.reset(seed=seed, options=options)
+        return self._first, info
+
+    def step(self, action: Any) -> Any:
+        if not self._left:
+            return self._first, 0.0, False, False, {}
+        _, _, terminated, truncated, _ = result = self.env.step(action)
+        self._left -= bool(terminated or truncated)
+        return result
 
 
 def _limited(env: gym.Env) -> gym.Env:

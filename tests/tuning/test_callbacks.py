@@ -1,13 +1,16 @@
 import itertools
 
+import gymnasium as gym
 import optuna
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from pg_plugins import A2C
+from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import PruningCallback, callbacks
 from pg_plugins.tuning.callbacks import CurveCallback
+from pg_plugins.tuning.envs import Envs
 from tests.tuning.toys import Bandit
 
 
@@ -44,6 +47,34 @@ def test_evaluation_does_not_change_training():
         return model.learn(100, callback).policy.parameters_to_vector()
 
     assert (weights(CurveCallback(make_vec_env("CartPole-v1", 2))) == weights(None)).all()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("episodes", "lengths"), [(3, [1, 2, 3]), (18, 2 * [*range(1, 10)])])
+def test_an_evaluation_simulates_its_episodes_and_no_more(nested, episodes, lengths):
+    steps = []
+
+    class AsLongAsItsSeed(Bandit):
+        def reset(self, **options):
+            self.steps = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)[0], 1.0, self.steps == self.np_random_seed, False, {}
+
+    def factory():
+        space = gym.spaces.Dict(a=gym.spaces.Dict(b=Bandit.observation_space))
+        env = AsLongAsItsSeed()
+        nest = gym.wrappers.TransformObservation(env, lambda x: {"a": {"b": x}}, space)
+        return nest if nested else env
+
+    model = A2C("MultiInputPolicy" if nested else "MlpPolicy", factory())
+    with Envs(Settings("a2c", ""), factory).for_evaluation(episodes) as env:
+        callback = CurveCallback(env, episodes=episodes, seed=1)
+        callback.init_callback(model)
+        assert [callback._mean_return() for _ in range(2)] == 2 * [sum(lengths) / episodes]
+    assert len(steps) == 2 * sum(lengths)
 
 
 def test_vec_normalize_is_copied_and_frozen():
