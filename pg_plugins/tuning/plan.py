@@ -4,6 +4,7 @@ import inspect
 import math
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -24,6 +25,13 @@ _LIMITS |= dict.fromkeys(("seeds", "finalist_seeds", "test_seeds"), _MAX_SEEDS)
 # Env i of a run is seeded with seed + i, so each run owns a block: training, then evaluation.
 _SEED_BLOCK = 2**15
 EVALUATION_OFFSET = _SEED_BLOCK // 2
+# Optuna imports these only when it comes to use them, which may be hours into a study.
+_PACKAGES = {
+    samplers.CmaEsSampler: "cmaes",
+    samplers.GPSampler: "scipy",
+    samplers.QMCSampler: "scipy",
+    pruners.WilcoxonPruner: "scipy",
+}
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,8 @@ class Plan:
             raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
         if not isinstance(self.space, dict):
             raise ValueError(f"space must hold `name: range` pairs, not {self.space!r:.80}")
-        self.make_sampler()  # To refuse a wrong name before any work is done.
-        self.make_pruner()
+        _check_packages(self.make_sampler())  # A wrong name is refused too, before any work.
+        _check_packages(self.make_pruner())
 
     def run_seeds(self, stage: Stage) -> list[int]:
         """No two runs of a stage, and no two stages, share an env's seed."""
@@ -107,6 +115,12 @@ def misspelt_keys(plan: Plan, error: str) -> str:
     names = (name for name in plan.settings.arguments if repr(name) in error)
     matches = (match for name in names for match in get_close_matches(name.lower(), PLAN_KEYS, 1))
     return "".join(f" The study also has the setting {match!r}." for match in matches)
+
+
+def _check_packages(part: object) -> None:
+    for kind, package in _PACKAGES.items():
+        if isinstance(part, kind) and find_spec(package) is None:
+            raise ValueError(f"{kind.__name__} needs a missing package: pip install {package}")
 
 
 def _made(kind: str, module: Any, given: Any, **defaults: Any) -> Any:

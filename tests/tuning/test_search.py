@@ -1,4 +1,5 @@
 import math
+import sys
 
 import gymnasium as gym
 import optuna
@@ -91,6 +92,24 @@ def test_a_sampler_may_run_out(tmp_path):
     fixed |= {f"normalize_{name}": False for name in ("advantage", "rewards", "observations")}
     sampler = optuna.samplers.BruteForceSampler()
     assert counted(search(tmp_path, trials=9, sampler=sampler, space=keys, **fixed)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize(
+    ("keys", "package"),
+    [
+        ({"sampler": "cmaes"}, "cmaes"),
+        ({"sampler": optuna.samplers.CmaEsSampler()}, "cmaes"),
+        ({"sampler": "gp"}, "scipy"),
+        ({"sampler": {"name": "qmc", "scramble": True}}, "scipy"),
+        ({"pruner": "wilcoxon"}, "scipy"),
+    ],
+)
+def test_a_missing_package_is_named_before_the_study_starts(tmp_path, monkeypatch, keys, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ValueError, match=f"pip install {package}"):
+        search(tmp_path, trials=2, **keys)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("part", "step"), [("reward", 20), ("observation", 2)])
