@@ -11,6 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from pg_plugins.runs.models import completed, constructor_arguments
 from pg_plugins.runs.settings import RUN_KEYS, Settings, assigned
+from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.tuning.parameters import UNKNOWN, flattened, parameter, setting_of
 from pg_plugins.tuning.ranges import RANGES, SUPERSEDES
 
@@ -26,10 +27,9 @@ _MIN_ROLLOUTS = 8
 class SearchSpace:
     """The algorithm's built-in ranges, less what `base` fixes, changed and added to by `given`."""
 
-    def __init__(
-        self, base: Settings, given: dict[str, Any], observations: spaces.Space, actions: Any
-    ) -> None:
+    def __init__(self, base: Settings, given: dict[str, Any], env: Any) -> None:
         self.base = base
+        observations, actions = env.observation_space, env.action_space
         full = completed(base, observations)
         self.policy = full.policy
         is_mlp = full.policy in ("MlpPolicy", "MultiInputPolicy")
@@ -45,7 +45,7 @@ class SearchSpace:
         if not isinstance(observations, spaces.Box | spaces.Dict) or is_image_space(observations):
             taken.add("normalize_observations")
         built_in = {
-            name: self._within_budget(name, bounds)
+            name: self._within_budget(name, bounds, env)
             for name, bounds in RANGES[base.algo].items()
             if setting_of(name) in self._defaults.keys() - taken
         }
@@ -99,12 +99,16 @@ class SearchSpace:
             data = assigned(data, key.split("."), value)
         return Settings.from_data(data)
 
-    def _within_budget(self, name: str, bounds: Any) -> Any:
+    def _within_budget(self, name: str, bounds: Any, env: Any) -> Any:
         """The last rollout is always finished, so long ones would be given extra steps."""
-        if name != "log2_n_steps":
+        longest = self.base.steps // self.base.n_envs // _MIN_ROLLOUTS  # In steps of each env.
+        if name == "log2_n_steps":
+            high = int(math.log2(max(longest, self._defaults["n_steps"])))
+        elif name == "n_episodes" and (limit := _time_limit(env)):
+            high = max(longest // limit * self.base.n_envs, self._defaults["n_episodes"])
+        else:
             return bounds
-        longest = max(self.base.steps / self.base.n_envs / _MIN_ROLLOUTS, self._defaults["n_steps"])
-        return bounds | {"high": min(bounds["high"], int(math.log2(longest)))}
+        return bounds | {"high": min(bounds["high"], high)}
 
     def _fitted(self, settings: Settings) -> Settings:
         """Minibatches divide a rollout, and k fits in it. The user's values are never moved."""
@@ -130,7 +134,7 @@ def search_space(
     """The space that `tune` would search on `env`, an env or a VecEnv, for your own objective."""
     n_envs = getattr(env, "num_envs", 1)
     base = Settings.from_data({"algo": algo, "env": "", "n_envs": n_envs} | fixed)
-    return SearchSpace(base, space or {}, env.observation_space, env.action_space)
+    return SearchSpace(base, space or {}, env)
 
 
 def _check_names(searched: list[str], fixed: dict[str, Any]) -> None:
@@ -139,6 +143,12 @@ def _check_names(searched: list[str], fixed: dict[str, Any]) -> None:
             raise ValueError(f"space: {name} cannot be searched: trials must share it")
         if name in fixed or searched.count(name) > 1:
             raise ValueError(f"space: {name} is given twice: either fix it or search it, once")
+
+
+def _time_limit(env: Any) -> int | None:
+    """Asked of the `TimeLimit` wrapper, since a subprocess may be unable to send the env's spec."""
+    envs, name = as_vec_env(env), "_max_episode_steps"
+    return envs.get_attr(name, 0)[0] if envs.has_attr(name) else None
 
 
 def _is_count(value: Any) -> bool:

@@ -38,7 +38,7 @@ class Tasks:
         try:
             with self._envs.for_training(base.n_envs) as env, warnings.catch_warnings(record=True):
                 base = replace(base, n_envs=env.num_envs)
-                space = SearchSpace(base, self._plan.space, env.observation_space, env.action_space)
+                space = SearchSpace(base, self._plan.space, env)
                 for settings in (space.defaults(), *space.extremes()):
                     build_model(settings, env)
             return space, self._envs.description()

@@ -12,10 +12,12 @@ from torch import nn
 import pg_plugins
 from pg_plugins.runs.models import build_model
 from pg_plugins.runs.settings import Settings, read_settings
+from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.tuning import search_space
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.tasks import Tasks
+from tests.tuning.toys import Bandit
 
 CARTPOLE = gym.make("CartPole-v1")
 STUDIES = sorted((Path(__file__).parents[2] / "tuning").glob("*.yaml"))
@@ -80,6 +82,22 @@ def test_minibatches_divide_the_rollout_around_a_fixed_value(fixed):
     for settings in draws(search_space("ppo", CARTPOLE, **fixed), 30):
         assert fixed.items() <= settings.arguments.items()
         assert settings.arguments["n_steps"] % settings.arguments["batch_size"] == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "most"),
+    [
+        (CARTPOLE, 48_000, 12),  # An eighth of the steps, in episodes of 500.
+        (CARTPOLE, 1_000, 8),  # The default is always tried.
+        (CARTPOLE, 10**6, 32),
+        (make_vec_env("CartPole-v1", 5), 48_000, 10),  # Idle envs spend steps too.
+        (as_vec_env(gym.make_vec("CartPole-v1", 5, "sync")), 48_000, 10),
+        (gym.wrappers.TimeLimit(Bandit(), 10), 800, 10),
+        (make_vec_env(Bandit), 1_000, 32),  # No time limit.
+    ],
+)
+def test_reinforces_episodes_fit_the_budget(env, steps, most):
+    assert search_space("reinforce", env, steps=steps).distributions["n_episodes"].high == most
 
 
 def test_the_space_fits_the_env():
