@@ -5,7 +5,6 @@ import contextlib
 import io
 import json
 import tempfile
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import optuna
 import torch
 import yaml
 
-from benchmarks.timing import header, row
+from benchmarks.timing import header, rates, row
 from pg_plugins import PPO
 from pg_plugins.runs.models import constructor_arguments
 from pg_plugins.runs.settings import Settings
@@ -43,20 +42,19 @@ def ppo_plan(env: str, **keys: Any) -> Plan:
     return Plan.from_settings(Settings.from_data({"algo": "ppo", "env": env, "seeds": 1} | keys))
 
 
-def our_search(plan: Plan, workers: int) -> tuple[float, list[dict[str, Any]]]:
-    """The seconds taken, from starting the workers to stopping them, and the trials' arguments."""
-    with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
-        with Session(plan, Path(out), workers, progress=False).searched() as (study, _):
-            trials = study.trials
-        seconds = time.perf_counter() - start
+def our_search(plan: Plan, workers: int) -> list[dict[str, Any]]:
+    """The arguments of a new study's trials. It has its own storage and workers."""
+    with (
+        tempfile.TemporaryDirectory() as out,
+        Session(plan, Path(out), workers, progress=False).searched() as (study, _),
+    ):
+        trials = study.trials
     assert all(trial.state.name == "COMPLETE" for trial in trials)
-    return seconds, [trial.user_attrs["arguments"] for trial in trials]
+    return [trial.user_attrs["arguments"] for trial in trials]
 
 
-def zoo_search(base: Settings, trials: list[dict[str, Any]]) -> float:
-    """The seconds that the zoo's objective takes, with `trials` in place of its own draws."""
-    from rl_zoo3 import exp_manager
+def zoo_search(exp_manager: Any, base: Settings, trials: list[dict[str, Any]]) -> int:
+    """Run the zoo's objective with `trials` in place of its own draws, and count them."""
 
     def listed(trial: optuna.Trial, *_: Any) -> dict[str, Any]:
         arguments = {k: v for k, v in trials[trial.number].items() if k not in UNNORMALIZED}
@@ -66,7 +64,6 @@ def zoo_search(base: Settings, trials: list[dict[str, Any]]) -> float:
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         entry = {"policy": "MlpPolicy", "n_envs": N_ENVS, "n_timesteps": base.steps}
         (config := Path(out, "ppo.yaml")).write_text(yaml.safe_dump({CARTPOLE: entry}))
-        start = time.perf_counter()
         manager = exp_manager.ExperimentManager(
             *(argparse.Namespace(), "ppo", CARTPOLE, out),
             config=str(config),
@@ -79,22 +76,33 @@ def zoo_search(base: Settings, trials: list[dict[str, Any]]) -> float:
         # As its `hyperparameters_optimization` does, less the report, which needs pandas.
         study = optuna.create_study(direction="maximize", pruner=optuna.pruners.NopPruner())
         study.optimize(manager.objective, len(trials), gc_after_trial=True)
-        seconds = time.perf_counter() - start
     assert all(trial.state.name == "COMPLETE" for trial in study.trials)
-    return seconds
+    return len(study.trials)
 
 
-def speed(trials: int, steps: int) -> None:
+def speed(trials: int, steps: int, rounds: int) -> None:
     """One list of trials, drawn at random from our space, with no pruning."""
+    from rl_zoo3 import exp_manager
+
     keys = {"n_envs": N_ENVS, "evaluations": EVALUATIONS, "episodes": EPISODES} | UNNORMALIZED
     plan = ppo_plan(CARTPOLE, trials=trials, steps=steps, sampler="random", pruner="none", **keys)
-    (one, listed), (two, again) = our_search(plan, 1), our_search(plan, 2)
-    assert listed == again
-    zoo = zoo_search(plan.settings, listed)
+    lists = []
+
+    def ours(workers: int) -> int:
+        lists.append(our_search(plan, workers))
+        assert lists[-1] == lists[0]
+        return len(lists[-1])
+
+    runs = {
+        "Ours, one worker": lambda: ours(1),
+        "Ours, two workers": lambda: ours(2),
+        "Zoo": lambda: zoo_search(exp_manager, plan.settings, lists[0]),
+    }
+    medians = rates(runs, rounds)
     header("Tuner", f"Seconds for {trials} trials", "Trials an hour", "x zoo", "x one worker")
-    for name, seconds in {"Zoo": zoo, "Ours, one worker": one, "Ours, two workers": two}.items():
-        ratios = (f"{other / seconds:.2f}" for other in (zoo, one))
-        row([name, f"{seconds:.1f}", f"{3600 * trials / seconds:,.0f}", *ratios])
+    for name, rate in sorted(medians.items(), key=lambda item: item[1]):
+        ratios = (f"{rate / medians[other]:.2f}" for other in ("Zoo", "Ours, one worker"))
+        row([name, f"{trials / rate:.1f}", f"{3600 * rate:,.0f}", *ratios])
 
 
 def spend(plan: Plan, out: Path, budget: int) -> dict[str, Any]:
@@ -129,11 +137,12 @@ def quality(out: Path, budget: int, steps: int, test_seeds: int, seed: int) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for run, defaults in {
-        speed: {"trials": 20, "steps": 20_000},
+    options: dict[Any, dict[str, Any]] = {
+        speed: {"trials": 20, "steps": 20_000, "rounds": 2},
         quality: {"out": Path("runs/tuning-quality"), "budget": 24, "steps": 16_384}
         | {"test_seeds": 8, "seed": 0},
-    }.items():
+    }
+    for run, defaults in options.items():
         command = commands.add_parser(run.__name__, help=run.__doc__)
         command.set_defaults(run=run)
         for name, default in defaults.items():
