@@ -8,6 +8,10 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
+import pg_plugins
+
+# The algorithms that take any env and any policy: all but the two that need masks or memory.
+GENERAL = [name for name in pg_plugins.__all__ if name not in ("MaskablePPO", "RecurrentPPO")]
 VECTOR = spaces.Box(-1, 1, (3,))
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 OBSERVATIONS = {
@@ -47,14 +51,30 @@ class Noise(gym.Env):
         return self.observation_space.sample(), reward, terminated, self.t >= 6, {}
 
 
+class MaskedNoise(Noise):
+    """With discrete actions, of which a different one is illegal at each step."""
+
+    def action_masks(self):
+        return np.arange(3) != self.t % 3
+
+
+def suited(algorithm, policy, policy_kwargs):
+    """The arguments for a policy, or for its small recurrent sibling if the algorithm needs one."""
+    if algorithm is pg_plugins.RecurrentPPO:
+        policy = policy.replace("Policy", "LstmPolicy")
+        policy_kwargs = {"lstm_hidden_size": 4} | policy_kwargs
+    return {"policy": policy, "policy_kwargs": policy_kwargs}
+
+
 def build(algorithm, observations="box", actions="discrete", n_envs=1, **settings):
     """A seeded model with small networks on `Noise`."""
-    env = make_vec_env(lambda: Noise(observations, actions), n_envs)
+    task = MaskedNoise if algorithm is pg_plugins.MaskablePPO else Noise
+    env = make_vec_env(lambda: task(observations, actions), n_envs)
     policy = {"dict": "MultiInputPolicy", "image": "CnnPolicy"}.get(observations, "MlpPolicy")
     policy_kwargs = {"net_arch": [8]} | settings.pop("policy_kwargs", {})
     if observations == "image":
         policy_kwargs["features_extractor_kwargs"] = {"features_dim": 8}
-    return algorithm(policy, env, policy_kwargs=policy_kwargs, **{"seed": 0} | settings)
+    return algorithm(env=env, **suited(algorithm, policy, policy_kwargs), **{"seed": 0} | settings)
 
 
 def weights(model):

@@ -12,7 +12,7 @@ from stable_baselines3.common import envs
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 import pg_plugins
-from pg_plugins import A2C, PPO, TRPO
+from pg_plugins import A2C, PPO, TRPO, MaskablePPO, RecurrentPPO
 from tests.contract.twins import ROLLOUT, STOCK, Hooks, assert_traced, same_weights, tiny
 
 
@@ -21,7 +21,10 @@ def positional(function):
     return [(a.name, a.default) for a in arguments if a.kind is a.POSITIONAL_OR_KEYWORD]
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [*STOCK.items(), (TRPO, sb3_contrib.TRPO)])
+CONTRIB = {cls: getattr(sb3_contrib, cls.__name__) for cls in (TRPO, MaskablePPO, RecurrentPPO)}
+
+
+@pytest.mark.parametrize(("ours", "theirs"), (STOCK | CONTRIB).items())
 def test_names_order_and_defaults(ours, theirs):
     for method in ("__init__", "save", "load", "predict", "set_parameters", "set_env", "learn"):
         mine, stock = (positional(getattr(cls, method)) for cls in (ours, theirs))

@@ -11,8 +11,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 import pg_plugins
+from tests.tasks import GENERAL, suited
 
-ALGORITHMS = [getattr(pg_plugins, name) for name in pg_plugins.ALGORITHMS.values()]
+ALGORITHMS = [getattr(pg_plugins, name) for name in (*GENERAL, "RecurrentPPO")]
 FIXED_STEPS = [cls for cls in ALGORITHMS if "n_steps" in inspect.signature(cls).parameters]
 LENGTHS = (2, 3, 5)
 
@@ -22,11 +23,8 @@ def tiny(algorithm, env, policy="MlpPolicy", **settings):
     cheap = {"n_steps": 12, "n_episodes": 3, "batch_size": 12, "n_epochs": 1, "n_critic_updates": 1}
     known = inspect.signature(algorithm).parameters
     cheap = {name: value for name, value in cheap.items() if name in known}
-    return algorithm(
-        policy,
-        env,
-        **cheap | {"seed": 0, "trace": False, "policy_kwargs": {"net_arch": [4]}} | settings,
-    )
+    network = suited(algorithm, policy, settings.pop("policy_kwargs", {"net_arch": [4]}))
+    return algorithm(env=env, **network, **cheap | {"seed": 0, "trace": False} | settings)
 
 
 class Counter(gym.Env):

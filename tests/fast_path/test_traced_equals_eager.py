@@ -13,7 +13,7 @@ from torch import nn
 
 import pg_plugins
 from pg_plugins import PPO
-from tests.tasks import ACTIONS, OBSERVATIONS, assert_same_weights, build, weights
+from tests.tasks import ACTIONS, GENERAL, OBSERVATIONS, assert_same_weights, build, weights
 
 SHORT = {"n_steps": 16, "batch_size": 8, "n_epochs": 2, "learning_rate": 1e-3}
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated mini-batch")
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*truncated mini-batch")
 @pytest.mark.parametrize("seed", range(36))
 def test_random_policies_spaces_and_settings(seed):
     draw = random.Random(seed).choice
-    name = pg_plugins.__all__[seed % len(pg_plugins.__all__)]
+    name = GENERAL[seed % len(GENERAL)]
     settings = {
         "observations": draw([name for name in OBSERVATIONS if name != "image"]),
         "actions": draw(list(ACTIONS)),

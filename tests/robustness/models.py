@@ -10,17 +10,22 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import pg_plugins
+from tests.tasks import GENERAL, suited
 
 ROLLOUT = 32  # 16 steps of 2 envs, or 4 episodes
 SMALL = {
     "PPO": {"n_steps": 16, "batch_size": 16, "n_epochs": 2},
+    "MaskablePPO": {"n_steps": 16, "batch_size": 16, "n_epochs": 2},
+    "RecurrentPPO": {"n_steps": 16, "batch_size": 16, "n_epochs": 2},
     "A2C": {"n_steps": 16},
     "ActorCritic": {"n_steps": 16},
     "REINFORCE": {"n_episodes": 4},
     "NPG": {"n_steps": 16, "batch_size": 16, "n_critic_updates": 2, "cg_max_steps": 3},
     "TRPO": {"n_steps": 16, "batch_size": 16, "n_critic_updates": 2, "cg_max_steps": 3},
 }
-every_algorithm = pytest.mark.parametrize("name", pg_plugins.ALGORITHMS.values())
+NAMES = [*GENERAL, "RecurrentPPO"]  # MaskablePPO refuses the continuous actions of `Drift`.
+every_algorithm = pytest.mark.parametrize("name", NAMES)
+every_memoryless_algorithm = pytest.mark.parametrize("name", GENERAL)
 
 
 class Drift(gym.Env):
@@ -54,8 +59,8 @@ def side_by_side(*envs):
 def tiny(name, env=None, policy="MlpPolicy", policy_kwargs=None, **settings):
     env = side_by_side(Drift(), Drift()) if env is None else env
     settings = {"seed": 0, "device": "cpu"} | SMALL[name] | settings
-    policy_kwargs = {"net_arch": [8]} | (policy_kwargs or {})
-    return getattr(pg_plugins, name)(policy, env, policy_kwargs=policy_kwargs, **settings)
+    algorithm, policy_kwargs = getattr(pg_plugins, name), {"net_arch": [8]} | (policy_kwargs or {})
+    return algorithm(env=env, **suited(algorithm, policy, policy_kwargs), **settings)
 
 
 def weights(model):

@@ -17,6 +17,7 @@ from tests.robustness.models import (
     assert_finite,
     assert_identical,
     every_algorithm,
+    every_memoryless_algorithm,
     side_by_side,
     tiny,
     weights,
@@ -118,7 +119,7 @@ class TwoSteps(Drift):
         return self.point, 1.0, *(self.ending if self.time == 2 else (False, False)), {}
 
 
-@every_algorithm
+@every_memoryless_algorithm
 @pytest.mark.parametrize("ending", [(True, False), (True, True), (False, True)], ids=str)
 def test_each_episode_has_its_own_returns(name, ending):
     lam = {} if name in ("REINFORCE", "ActorCritic") else {"gae_lambda": 1.0}
@@ -140,7 +141,7 @@ class Columns(ActorCriticPolicy):
         return values, log_probs[:, None], entropy
 
 
-@every_algorithm
+@every_memoryless_algorithm
 def test_log_probabilities_in_a_column_do_not_broadcast(name):
     usual, column = (tiny(name, policy=p, trace=False) for p in ("MlpPolicy", Columns))
     torch.testing.assert_close(weights(column.learn(ROLLOUT)), weights(usual.learn(ROLLOUT)))
@@ -161,7 +162,7 @@ def test_a_critic_with_dropout_and_an_lstm(name):
     assert not torch.equal(weights(model)[key], before[key])
 
 
-@every_algorithm
+@every_memoryless_algorithm
 def test_saturated_actions_have_exact_log_probabilities(name):
     model = tiny(name, use_sde=True, policy_kwargs={"squash_output": True})
     nn.init.constant_(model.policy.action_net.bias, 30)

@@ -17,6 +17,7 @@ from tests.robustness.models import (
     Drift,
     assert_identical,
     every_algorithm,
+    every_memoryless_algorithm,
     side_by_side,
     tiny,
 )
@@ -42,7 +43,7 @@ def standardised(observations, seen):
     return ((observations - seen.mean(0)) / np.sqrt(seen.var(0) + 1e-8)).clip(-10, 10)
 
 
-@every_algorithm
+@every_memoryless_algorithm
 def test_observations_are_standardised_by_all_that_were_acted_on(name):
     model, seen = tiny(name, distant_envs(), normalize_observations=True), []
     model.learn(2 * ROLLOUT, Hooks(lambda hooks: seen.extend(hooks.locals["obs_tensor"].tolist())))

@@ -6,11 +6,9 @@ import weakref
 
 import numpy as np
 
-import pg_plugins
 from tests.checkpoints.models import output
-from tests.robustness.models import ROLLOUT, every_algorithm, tiny
+from tests.robustness.models import NAMES, ROLLOUT, every_algorithm, tiny
 
-NAMES = list(pg_plugins.ALGORITHMS.values())
 SETTINGS_AROUND_A_RUN = """
 import json, multiprocessing, torch
 from threadpoolctl import threadpool_info
