@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from importlib import import_module
 
 import pytest
@@ -28,7 +29,11 @@ class Swap:
         self.reached, self.traced, self.excepted = set(), set(), set()
         self.faults = []
         for cls in self.classes:
-            setattr(import_module(package), cls.__name__, cls)
+            stock = getattr(import_module(package), cls.__name__)
+            # It can also be imported from the module that defines it, and from that one's package.
+            for name, module in list(sys.modules.items()):
+                if name.partition(".")[0] == package and vars(module).get(cls.__name__) is stock:
+                    setattr(module, cls.__name__, cls)
 
     @pytest.fixture(autouse=True)
     def _watch_our_classes(self, request, monkeypatch):

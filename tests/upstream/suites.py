@@ -23,5 +23,5 @@ SUITES = {
             "test_load_invalid_object": "DID NOT WARN",
         },
     ),
-    "sb3_contrib": Suite(("TRPO", "MaskablePPO", "RecurrentPPO"), least_cases=24),
+    "sb3_contrib": Suite(("TRPO", "MaskablePPO", "RecurrentPPO"), least_cases=66),
 }
