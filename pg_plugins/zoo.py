@@ -5,11 +5,19 @@ from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from optuna import Trial
 
 import pg_plugins
+from pg_plugins.evaluation import EvalCallback, _masked
+
+# The Zoo's name -> class name.
+NAMES = {
+    "ppo_lstm" if key == "recurrentppo" else key: name
+    for key, name in pg_plugins.ALGORITHMS.items()
+}
 
 # The Zoo's config for the names that are new to it. It runs this file to read it.
 hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 1e6}}
@@ -17,21 +25,45 @@ hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 1e6}}
 
 @cache
 def register() -> None:
-    """Replace the Zoo's ppo, a2c and trpo, and add reinforce, actorcritic and npg."""
+    """Replace the Zoo's ppo, ppo_lstm, a2c and trpo, and add our other algorithms."""
     # Imported here, because importing the Zoo patches Gymnasium for the whole process.
     from rl_zoo3 import ALGOS
     from rl_zoo3.exp_manager import ExperimentManager
     from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
-    ALGOS.update({key: getattr(pg_plugins, name) for key, name in pg_plugins.ALGORITHMS.items()})
+    ALGOS.update({key: getattr(pg_plugins, name) for key, name in NAMES.items()})
     samplers: dict[str, Any] = HYPERPARAMS_SAMPLER
-    samplers.update(
-        reinforce=_sample_reinforce, actorcritic=_sample_actor_critic, npg=samplers["trpo"]
-    )
+    samplers.update(reinforce=_sample_reinforce, actorcritic=_sample_actor_critic)
     # A converter turns a stored trial's parameters into arguments. Ours are arguments already.
     converters: dict[str, Any] = HYPERPARAMS_CONVERTER
-    converters.update(reinforce=dict, actorcritic=dict, npg=converters["trpo"])
+    converters.update(reinforce=dict, actorcritic=dict)
+    for table in (samplers, converters):
+        table.update(npg=table["trpo"], maskableppo=table["ppo"])
     ExperimentManager.__init__ = _with_our_config(ExperimentManager.__init__)  # type: ignore[method-assign]
+    _mask_evaluations(import_module("rl_zoo3.exp_manager"))
+    _mask_replays(import_module("rl_zoo3.enjoy"))
+
+
+def _mask_evaluations(module: Any) -> None:
+    """The Zoo's callbacks would score a model with `use_masking` on illegal actions."""
+    module.EvalCallback = EvalCallback
+    bases = module.TrialEvalCallback, EvalCallback
+    module.TrialEvalCallback = type("TrialEvalCallback", bases, {})
+
+
+def _mask_replays(module: Any) -> None:
+    """`enjoy` makes an env, loads a model without it, and then calls `predict` with no masks."""
+    algorithms, create = module.ALGOS, module.create_test_env
+
+    def loader(algorithm: Any, env: Any) -> Any:
+        return SimpleNamespace(load=lambda *a, **k: _masked(algorithm.load(*a, **k), env))
+
+    def create_test_env(*args: Any, **kwargs: Any) -> Any:
+        env = create(*args, **kwargs)
+        module.ALGOS = {name: loader(algorithm, env) for name, algorithm in algorithms.items()}
+        return env
+
+    module.create_test_env = create_test_env
 
 
 def _with_our_config(construct: Callable[..., None]) -> Callable[..., None]:
@@ -41,7 +73,7 @@ def _with_our_config(construct: Callable[..., None]) -> Callable[..., None]:
     def __init__(manager: Any, *args: Any, **kwargs: Any) -> None:
         construct(manager, *args, **kwargs)
         missing = not (kwargs.get("config") or Path(manager.config).exists())
-        if missing and manager.algo in pg_plugins.ALGORITHMS:
+        if missing and manager.algo in NAMES:
             manager.config = __file__
 
     return __init__

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from gymnasium import Env
 from gymnasium.wrappers import TimeLimit
-from stable_baselines3.common.evaluation import evaluate_policy
 
+from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.runs.envs import make_env, vectorized
 from pg_plugins.runs.models import load_model
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED, Settings

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -29,7 +29,7 @@ def completed(settings: Settings, observation_space: spaces.Space) -> Settings:
     plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str | None)}
     return replace(
         settings,
-        policy=settings.policy or _policy_for(observation_space),
+        policy=_policy_for(settings, observation_space),
         arguments=plain | settings.arguments,
     )
 
@@ -38,7 +38,7 @@ def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
     """A new model. Whatever is wrong with the settings is a ValueError."""
     algorithm = algorithm_class(settings)
     arguments = constructor_arguments(settings)
-    policy = settings.policy or _policy_for(env.observation_space)
+    policy = _policy_for(settings, env.observation_space)
     try:
         return algorithm(policy, env, seed=settings.seed, **arguments)
     except Exception as error:
@@ -106,7 +106,7 @@ def _argument(name: str, value: Any, default: Any) -> Any:
 def _policy_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("net_arch") is not None:
         _check_net_arch(given["net_arch"])
-    defaults = _defaults(ActorCriticPolicy)
+    defaults = _defaults(RecurrentActorCriticPolicy)  # It takes all that the others do.
     return {name: _argument(name, value, defaults.get(name)) for name, value in given.items()}
 
 
@@ -121,10 +121,14 @@ def _check_net_arch(net_arch: Any) -> None:
             )
 
 
-def _policy_for(observation_space: spaces.Space) -> str:
+def _policy_for(settings: Settings, observation_space: spaces.Space) -> str:
+    """The one named, or else the first of the algorithm's that fits the observations."""
     if isinstance(observation_space, spaces.Dict | spaces.Tuple):
-        return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(observation_space) else "MlpPolicy"
+        kind = "MultiInput"
+    else:
+        kind = "Cnn" if is_image_space(observation_space) else "Mlp"
+    names = algorithm_class(settings).policy_aliases
+    return settings.policy or next(name for name in names if name.startswith(kind))
 
 
 def _run_key_hints(names: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """What a run is to do, as plain data: read from YAML, changed by overrides, written back."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from difflib import get_close_matches
@@ -12,6 +13,8 @@ from pg_plugins.runs.yaml_data import read_yaml, unquoted
 EVALUATION_EPISODES = 10
 EVALUATION_SEED = 1_000_000
 
+# The names in the RL Baselines3 Zoo, and of sb3-contrib's modules.
+_ALIASES = {"ppolstm": "recurrentppo", "pporecurrent": "recurrentppo", "ppomask": "maskableppo"}
 _TEXT_ARGUMENTS = ("device", "tensorboard_log")
 _RANGES = {
     "steps": (1, 10**15),
@@ -51,7 +54,8 @@ class Settings:
         for key in ("algo", "env", "policy"):
             if not isinstance(own.get(key), str | None):
                 raise ValueError(f"{key} must be a name, not {own[key]!r}")
-        own["algo"] = own["algo"].lower()
+        algo = re.sub("[-_]", "", own["algo"].lower())
+        own["algo"] = _ALIASES.get(algo, algo)
         if own["algo"] not in ALGORITHMS:
             raise ValueError(f"unknown algo {data['algo']!r}: choose from {', '.join(ALGORITHMS)}")
         for key in ("seed", "env_kwargs"):

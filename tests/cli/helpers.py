@@ -30,7 +30,48 @@ class Countdown(gym.Env):
         return np.ones(1, np.float32), self.reward, self.left == 0, False, {}
 
 
+class Gates(Countdown):
+    """One gate of three is open at each step, and only the mask says which. The others pay 0."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def action_masks(self):
+        return np.arange(3) == self.left % 3
+
+    def step(self, action):
+        self.reward = float(action == self.left % 3)
+        return super().step(action)
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+class Crane(Gates):
+    """`Gates`, with Dict observations and a Dict action that has a continuous part."""
+
+    observation_space = gym.spaces.Dict(
+        hidden=Gates.observation_space, seen=Gates.observation_space
+    )
+    action_space = gym.spaces.Dict(gate=Gates.action_space, speed=gym.spaces.Box(0, 2, (1,)))
+
+    def reset(self, **kwargs):
+        observation, info = super().reset(**kwargs)
+        return dict.fromkeys(self.observation_space, observation), info
+
+    def step(self, action):
+        assert action in self.action_space
+        observation, *rest = super().step(action["gate"])
+        return dict.fromkeys(self.observation_space, observation), *rest
+
+
 gym.register("CliCountdown-v0", Countdown)
+gym.register("CliGates-v0", Gates)
+gym.register("CliCrane-v0", Crane)
 
 
 def log_column(folder, name, kind=float):

@@ -42,7 +42,8 @@ def test_the_saved_settings_reproduce_a_run_with_a_drawn_seed(cli):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_takes_its_saved_settings_back(cli, algo):
-    cli("train", "--algo", algo, "--env", "CliCountdown-v0", "--steps", 1, "--out", RUN)
+    env = "CliGates-v0" if algo == "maskableppo" else "CliCountdown-v0"
+    cli("train", "--algo", algo, "--env", env, "--steps", 1, "--out", RUN)
     cli("train", "--config", RUN / "settings.yaml", "--out", "again")
     assert log_column(RUN, "rollout/ep_rew_mean") == [5]
     assert read_yaml(RUN / "settings.yaml") == read_yaml(Path("again/settings.yaml"))

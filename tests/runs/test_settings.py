@@ -68,3 +68,18 @@ def test_differences_are_those_that_change_the_run(read):
     saved = read(BASE + "gamma: 0.9\nent_coef: 0\ndevice: cuda\nenv_kwargs: {a: .nan}")
     asked = read(BASE + "gamma: 0.8\nent_coef: 0.0\ndevice: cpu\nenv_kwargs: {a: .nan}")
     assert saved.differences(asked) == ["gamma is 0.9, not 0.8"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "algo"),
+    [
+        ("ppo_lstm", "recurrentppo"),
+        ("Recurrent-PPO", "recurrentppo"),
+        ("ppo_recurrent", "recurrentppo"),
+        ("maskable_ppo", "maskableppo"),
+        ("ppo_mask", "maskableppo"),
+        ("actor_critic", "actorcritic"),
+    ],
+)
+def test_an_algorithm_is_found_by_its_other_names(typed, algo):
+    assert Settings.from_data({"algo": typed, "env": "CartPole-v1"}).algo == algo

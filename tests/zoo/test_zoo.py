@@ -10,12 +10,15 @@ import yaml
 from torch.nn.utils import parameters_to_vector
 
 import pg_plugins
-from pg_plugins import ALGORITHMS, zoo
+from pg_plugins import zoo
+from tests.cli.helpers import Gates
 
 pytestmark = pytest.mark.filterwarnings("ignore:With batch_size", "ignore:.*observation space")
 
 TRAIN = "train -f logs --seed 0 --eval-freq -1 --verbose 0"
 ENJOY = "enjoy -f logs --no-render --verbose 0"
+# An env on which each of the algorithms that need masks or memory has a config and can run.
+ENVS = {"maskableppo": "CliGates-v0", "ppo_lstm": "CartPoleNoVel-v1"}
 
 
 def weights(model):
@@ -26,20 +29,21 @@ def saved(algo, env, run=1):
     return f"logs/{algo}/{env}_{run}/{env}.zip"
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", zoo.NAMES)
 def test_trains_replays_and_resumes(run, algo):
-    which = f"--algo {algo} --env CartPole-v1"
+    env = ENVS.get(algo, "CartPole-v1")
+    which = f"--algo {algo} --env {env}"
     short = "-params n_episodes:2" if algo == "reinforce" else "-params n_steps:32"
     (trained,) = run(f"{TRAIN} {which} -n 32 {short}")
-    assert type(trained) is getattr(pg_plugins, ALGORITHMS[algo])
+    assert type(trained) is getattr(pg_plugins, zoo.NAMES[algo])
     assert trained.fast_path["act"] == "traced"
 
     (replayed,) = run(f"{ENJOY} {which} -n 20")
     assert torch.equal(weights(replayed), weights(trained))
 
-    (resumed,) = run(f"{TRAIN} {which} -n 32 {short} -i {saved(algo, 'CartPole-v1')}")
+    (resumed,) = run(f"{TRAIN} {which} -n 32 {short} -i {saved(algo, env)}")
     assert resumed._n_updates > trained._n_updates > 0
-    assert Path(saved(algo, "CartPole-v1", run=2)).exists()
+    assert Path(saved(algo, env, run=2)).exists()
 
 
 def test_resumes_with_every_setting_that_it_trained_with(run):
@@ -106,7 +110,7 @@ def test_every_tuned_config_builds_saves_and_loads(algo, tmp_path):
         assert loaded.lr_schedule(0.3) == model.lr_schedule(0.3)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", zoo.NAMES)
 def test_tunes_and_then_trains_a_stored_trial(run, monkeypatch, algo):
     # The samplers may ask for thousands of steps in a rollout: give them their least.
     suggest = optuna.Trial.suggest_int
@@ -115,7 +119,8 @@ def test_tunes_and_then_trains_a_stored_trial(run, monkeypatch, algo):
         "suggest_int",
         lambda trial, name, low, high, **more: suggest(trial, name, low, low + 1, **more),
     )
-    study = f"--algo {algo} --env CartPole-v1 -n 16 --storage study.log --study-name s"
+    env = ENVS.get(algo, "CartPole-v1")
+    study = f"--algo {algo} --env {env} -n 16 --storage study.log --study-name s"
     search = "-optimize --n-trials 2 --n-evaluations 1 --eval-episodes 1 --no-optim-plots"
     first, second = run(f"{TRAIN} {study} {search} -params n_envs:1")
     assert first._n_updates > 0
@@ -127,6 +132,25 @@ def test_tunes_and_then_trains_a_stored_trial(run, monkeypatch, algo):
     assert again.lr_schedule(1) == second.lr_schedule(1)
     for name in ("gamma", "n_steps", "n_episodes", "k", "target_kl", "policy_kwargs"):
         assert getattr(again, name, None) == getattr(second, name, None)
+
+
+@pytest.mark.parametrize(("algo", "more"), [("maskableppo", ""), ("a2c", "use_masking:True")])
+def test_evaluations_trials_and_replays_take_only_legal_actions(run, monkeypatch, algo, more):
+    rewards, step = [], Gates.step
+    monkeypatch.setattr(Gates, "step", lambda *a: (rewards.append((x := step(*a))[1]), x)[1])
+    which = f"--algo {algo} --env CliGates-v0"
+    settings = f"-n 64 --eval-episodes 2 -params n_steps:64 policy:'MlpPolicy' {more}"
+    Path("gates.yml").write_text("CliGates-v0: {n_timesteps: 64}")
+
+    run(f"{TRAIN} {which} -conf gates.yml --eval-freq 64 {settings}")
+    assert rewards == [1] * (64 + 10)
+    run(f"{ENJOY} {which} -n 20")
+    assert rewards == [1] * (64 + 10 + 20)
+
+    search = "-optimize --n-trials 1 --n-evaluations 1 --no-optim-plots"
+    (model,) = run(f"{TRAIN} {which} -conf gates.yml {search} {settings}")
+    assert len(rewards) > 94 + model.num_timesteps
+    assert set(rewards) == {1}
 
 
 def test_a_diverged_trial_is_pruned(run):
