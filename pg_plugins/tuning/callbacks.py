@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from optuna import Trial, TrialPruned
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
 
+from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.envs import vectorized
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED

@@ -18,6 +18,7 @@ _SHARED = {
     "policy_kwargs.net_arch": [[64], [64, 64], [128, 128]],
     "policy_kwargs.activation_fn": ["Tanh", "ReLU"],
     "policy_kwargs.log_std_init": _linear(-2.0, 0.5),
+    "policy_kwargs.lstm_hidden_size": [32, 64, 128, 256],
 }
 _FIRST_ORDER = _SHARED | {"ent_coef": [0.0, 0.001, 0.01, 0.05]}
 _NATURAL = _SHARED | {
@@ -29,17 +30,19 @@ _NATURAL = _SHARED | {
     "cg_damping": _log(0.01, 0.3),
     "n_critic_updates": _linear(3, 20),
 }
+_PPO = _FIRST_ORDER | {
+    "learning_rate": _log(5e-5, 5e-3),
+    "log2_n_steps": _linear(5, 12),
+    "log2_batch_size": _linear(5, 9),
+    "n_epochs": _linear(3, 20),
+    "gae_lambda": _linear(0.8, 1.0),
+    "clip_range": _linear(0.1, 0.4),
+}
 
 RANGES: dict[str, dict[str, Any]] = {
-    "ppo": _FIRST_ORDER
-    | {
-        "learning_rate": _log(5e-5, 5e-3),
-        "log2_n_steps": _linear(5, 12),
-        "log2_batch_size": _linear(5, 9),
-        "n_epochs": _linear(3, 20),
-        "gae_lambda": _linear(0.8, 1.0),
-        "clip_range": _linear(0.1, 0.4),
-    },
+    "ppo": _PPO,
+    "maskableppo": _PPO,
+    "recurrentppo": _PPO,
     "a2c": _FIRST_ORDER
     | {
         "learning_rate": _log(1e-4, 1e-2),

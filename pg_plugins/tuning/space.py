@@ -12,15 +12,18 @@ from stable_baselines3.common.preprocessing import is_image_space
 from pg_plugins.runs.models import completed, constructor_arguments
 from pg_plugins.runs.settings import RUN_KEYS, Settings, assigned
 from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs.structure import leaves
+from pg_plugins.sb3.memory import RECURRENT_POLICIES
 from pg_plugins.tuning.parameters import UNKNOWN, flattened, parameter, setting_of
 from pg_plugins.tuning.ranges import RANGES, SUPERSEDES
 
-_POLICY_DEFAULTS: dict[str, Any] = {
+_MLP_DEFAULTS: dict[str, Any] = {
     "policy_kwargs.net_arch": [64, 64],
     "policy_kwargs.activation_fn": "Tanh",
     "policy_kwargs.log_std_init": 0.0,
     "policy_kwargs.ortho_init": True,
 }
+_MEMORY_DEFAULTS = {"policy_kwargs.lstm_hidden_size": 256, "policy_kwargs.n_lstm_layers": 1}
 _MIN_ROLLOUTS = 8
 
 
@@ -32,15 +35,15 @@ class SearchSpace:
         observations, actions = env.observation_space, env.action_space
         full = completed(base, observations)
         self.policy = full.policy
-        is_mlp = full.policy in ("MlpPolicy", "MultiInputPolicy")
         fixed, own = dict(flattened(base.arguments)), dict(flattened(given))
-        self._defaults: dict[str, Any] = (_POLICY_DEFAULTS if is_mlp else {}) | full.arguments
+        self._defaults: dict[str, Any] = _policy_defaults(str(full.policy)) | full.arguments
         self._defaults["n_envs"] = base.n_envs
         _check_names([*map(setting_of, own)], fixed)
 
         taken = {*fixed, *map(setting_of, own)}
         taken |= {n for key in taken if fixed.get(key, 1) for n in SUPERSEDES.get(key, ())}
-        if not isinstance(actions, spaces.Box):
+        continuous = any(isinstance(part, spaces.Box) for _, part in leaves(actions))
+        if not continuous or fixed.get("distribution") == "beta":
             taken.add("policy_kwargs.log_std_init")
         if not isinstance(observations, spaces.Box | spaces.Dict) or is_image_space(observations):
             taken.add("normalize_observations")
@@ -135,6 +138,11 @@ def search_space(
     n_envs = getattr(env, "num_envs", 1)
     base = Settings.from_data({"algo": algo, "env": "", "n_envs": n_envs} | fixed)
     return SearchSpace(base, space or {}, env)
+
+
+def _policy_defaults(policy: str) -> dict[str, Any]:
+    layers = _MLP_DEFAULTS if policy.startswith(("Mlp", "MultiInput")) else {}
+    return layers | (_MEMORY_DEFAULTS if policy in RECURRENT_POLICIES else {})
 
 
 def _check_names(searched: list[str], fixed: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.models import build_model
 from pg_plugins.runs.settings import Settings
+from pg_plugins.sb3.masks import require_masks
 from pg_plugins.tuning.callbacks import CurveCallback, report
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.plan import EVALUATION_OFFSET, Plan, misspelt_keys
@@ -40,7 +41,9 @@ class Tasks:
                 base = replace(base, n_envs=env.num_envs)
                 space = SearchSpace(base, self._plan.space, env)
                 for settings in (space.defaults(), *space.extremes()):
-                    build_model(settings, env)
+                    model: Any = build_model(settings, env)
+                    if model.use_masking:
+                        require_masks(env)
             return space, self._envs.description()
         except ValueError as error:
             return ValueError(f"{error}{misspelt_keys(self._plan, str(error))}")

@@ -17,6 +17,7 @@ from pg_plugins.tuning import search_space
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.tasks import Tasks
+from tests.cli.helpers import Crane, Gates
 from tests.tuning.toys import Bandit
 
 CARTPOLE = gym.make("CartPole-v1")
@@ -35,7 +36,7 @@ def plan(**keys):
 @pytest.mark.parametrize("algo", pg_plugins.ALGORITHMS)
 @pytest.mark.parametrize(("env_id", "n_envs"), [("CartPole-v1", 3), ("Pendulum-v1", 1)])
 def test_every_draw_builds_without_a_warning(algo, env_id, n_envs):
-    env = make_vec_env(env_id, n_envs)
+    env = make_vec_env(Gates if algo == "maskableppo" else env_id, n_envs)
     with warnings.catch_warnings(action="error", category=UserWarning):
         for settings in draws(search_space(algo, env), 12):
             model = build_model(settings, env)
@@ -45,17 +46,42 @@ def test_every_draw_builds_without_a_warning(algo, env_id, n_envs):
 
 @pytest.mark.parametrize("algo", pg_plugins.ALGORITHMS)
 def test_the_default_params_give_the_constructors_own_model(algo):
-    env, cls = gym.make("Pendulum-v1"), getattr(pg_plugins, pg_plugins.ALGORITHMS[algo])
+    env = Gates() if algo == "maskableppo" else gym.make("Pendulum-v1")
+    cls = getattr(pg_plugins, pg_plugins.ALGORITHMS[algo])
     space, study = search_space(algo, env), optuna.create_study()
     study.enqueue_trial(space.default_params)
     arguments = space.suggest(study.ask())
-    ours, stock = cls("MlpPolicy", env, seed=0, **arguments), cls("MlpPolicy", env, seed=0)
+    ours, stock = cls(space.policy, env, seed=0, **arguments), cls(space.policy, env, seed=0)
     for name in arguments.keys() - {"policy_kwargs"}:
         mine, theirs = getattr(ours, name), getattr(stock, name)
         assert (mine(1) == theirs(1)) if callable(mine) else (mine == theirs), name
     assert str(ours.policy) == str(stock.policy)
     assert (ours.policy.parameters_to_vector() == stock.policy.parameters_to_vector()).all()
     assert space.settings(space.default_params) == space.defaults()
+
+
+@pytest.mark.parametrize("algo", [x for x in pg_plugins.ALGORITHMS if x != "maskableppo"])
+def test_every_draw_builds_with_every_feature(algo):
+    features = {"use_masking": True, "distribution": "beta", "actor_keys": ["seen"]}
+    env = as_vec_env(Crane())
+    space = search_space(algo, env, policy="MultiInputGruPolicy", **features)
+    sizes = {build_model(run, env).policy.lstm_actor.hidden_size for run in draws(space, 4)}
+    assert len(sizes) > 1
+
+
+@pytest.mark.parametrize(
+    ("env", "fixed", "searched"),
+    [
+        (Gates, {}, {"net_arch"}),
+        (Gates, {"policy": "MlpLstmPolicy"}, {"net_arch", "lstm_hidden_size"}),
+        (Crane, {}, {"net_arch", "log_std_init"}),
+        (Crane, {"distribution": "beta"}, {"net_arch"}),
+    ],
+)
+def test_only_what_the_policy_has_is_searched(env, fixed, searched):
+    names = search_space("ppo", env(), **fixed).distributions
+    own = {name.partition(".")[2] for name in names if name.startswith("policy_kwargs.")}
+    assert own == searched | {"activation_fn"}
 
 
 def test_users_fix_narrow_and_add():
