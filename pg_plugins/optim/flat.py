@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -17,6 +18,7 @@ from pg_plugins.tracing.snapshot import Snapshot
 
 Group = dict[str, Any]
 Used = tuple[bool, ...]
+_FOREVER = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
 
 
 @dataclass
@@ -31,6 +33,10 @@ class _Run:
     def __post_init__(self) -> None:
         steps = self.state.get("step", [torch.zeros(1)])[0]
         self.steps, self.step = steps.numpy(), [steps[0]]
+
+    @cached_property
+    def scratch(self) -> list[Tensor]:
+        return [torch.zeros_like(self.weights[0])]
 
     def __getitem__(self, name: str) -> list[Any]:
         return self.state.get(name, [])
@@ -58,8 +64,22 @@ def _adam(run: _Run) -> None:
 
 
 def _rmsprop(run: _Run) -> None:
+    group = run.group
+    if not (group["momentum"] or group["centered"]) and group["alpha"] < 1:
+        # This is Adam with no momentum, so late that it has no bias left. Its kernel is one pass.
+        run.steps += 1
+        return torch._fused_adam_(
+            *(run.weights, run.gradient, run.scratch, run["square_avg"], [], _FOREVER),
+            lr=float(group["lr"]),
+            beta1=0.0,
+            beta2=group["alpha"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )
     names = ("lr", "alpha", "eps", "weight_decay", "momentum", "centered", "maximize")
-    _single_tensor_rmsprop(
+    return _single_tensor_rmsprop(
         run.weights,
         run.gradient,
         *map(run.__getitem__, ("square_avg", "grad_avg", "momentum_buffer", "step")),

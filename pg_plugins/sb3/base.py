@@ -21,6 +21,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
 from pg_plugins.sb3.checkpoints import Checkpointing
+from pg_plugins.sb3.devices import is_quicker_on_cpu
 from pg_plugins.sb3.envs import EnvAdapting
 from pg_plugins.sb3.extensions import Variance
 from pg_plugins.sb3.fast_path import FastPath
@@ -126,7 +127,7 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
         self.normalize_rewards, self.variance, self.trace = normalize_rewards, variance, trace
         self.distribution, self.use_masking = distribution, use_masking
         self.actor_keys, self.critic_keys = actor_keys, critic_keys
-        self.normalize_advantage = normalize_advantage
+        self.normalize_advantage, self._chooses_device = normalize_advantage, device == "auto"
         super().__init__(
             policy,
             env,
@@ -172,6 +173,10 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
 
     def _setup_model(self) -> None:
         self._check_settings()
+        if self._chooses_device and self.device.type != "cpu" and is_quicker_on_cpu(self):
+            self.device = torch.device("cpu")
+            if self.verbose >= 1:
+                print("Using cpu device instead: it is quicker for so small a network")
         with self._seeding():
             super()._setup_model()
 
@@ -232,6 +237,9 @@ class Algorithm(EnvAdapting, FastPath, Checkpointing):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots, and a linear schedule would then go below zero.
         self._current_progress_remaining = max(1.0 - num_timesteps / float(total_timesteps), 0.0)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_chooses_device"]
 
     def _own_features(self) -> list[str]:
         features = [name for name, value in extensions_of(self).items() if value != "fixed"]

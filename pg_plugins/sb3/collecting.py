@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from pg_plugins.functional.returns import episode_step
 from pg_plugins.sb3.carrying import Carrying
+from pg_plugins.sb3.context import MEMORY, recurrent_states
 from pg_plugins.sb3.features import env_action_space
 from pg_plugins.sb3.generators import OwnGenerators
 from pg_plugins.sb3.horizons import FixedSteps
@@ -34,7 +35,6 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
     _last_episode_starts: Any
     _episode_steps: np.ndarray | None = None  # each env's t, if the algorithm needs it
     _memory: Sequence[np.ndarray] = ()  # a recurrent policy's, after the latest step
-    _ignores_masks = False
     use_masking: bool
 
     @cached_property
@@ -42,7 +42,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         return MaskFormat(env_action_space(self))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_mask_format", "_ignores_masks"]
+        return [*super()._excluded_save_params(), "_mask_format"]
 
     @abstractmethod
     def _policy_calls(self) -> PolicyCalls: ...
@@ -71,7 +71,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         use_masking: bool = True,
     ) -> bool:
         assert self._last_obs is not None, "No previous observation was provided"
-        use_masking = use_masking and self.use_masking and not self._ignores_masks
+        use_masking = use_masking and self.use_masking
         with self._own_generators():
             return self._collect(env, callback, rollout_buffer, n_rollout_steps, use_masking)
 
@@ -114,6 +114,10 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                 evaluation, action_masks = carrying.keep_memory(evaluation), carrying.masks
             if watched:
                 evaluation = values, log_probs = [self._tensor(array) for array in evaluation]
+                if carrying and carrying.remembers:
+                    memory = zip(MEMORY, map(self._tensor, self._memory), strict=True)
+                    lstm_states = recurrent_states(dict(memory))
+                    episode_starts = self._tensor(self._last_episode_starts.astype(np.float32))
             clipped_actions = env_actions(calls.policy, self.action_space, actions)
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)

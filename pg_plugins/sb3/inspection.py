@@ -17,6 +17,7 @@ _PARENT_CALLBACKS = (callbacks.EvalCallback, callbacks.EveryNTimesteps, Maskable
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "pg_plugins.")
 _ROW_WISE_LAYERS = {
     *(nn.Linear, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Identity, nn.LayerNorm),
+    *(nn.Conv2d, torch_layers.NatureCNN, policies.ActorCriticCnnPolicy),
     *(nn.ELU, nn.GELU, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.SELU, nn.Sigmoid, nn.SiLU),
     *(nn.Softplus, nn.Softsign, nn.Tanh),
     *(torch_layers.CombinedExtractor, torch_layers.FlattenExtractor, torch_layers.MlpExtractor),

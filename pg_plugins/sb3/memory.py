@@ -44,6 +44,11 @@ class Remembering:
         with torch.backends.cudnn.flags(enabled=False) if avoid_cudnn else nullcontext():
             return sequences.run(lambda *inputs: layer(*inputs)[0], features, states), states
 
+    def make_features_extractor(self) -> Any:
+        extractor = super().make_features_extractor()  # type: ignore[misc]
+        extractor._features_dim = int(extractor.features_dim)  # Torch's LSTM refuses NumPy's ints.
+        return extractor
+
     def _get_constructor_parameters(self: Any) -> dict[str, Any]:
         layers, _, size = self.lstm_hidden_state_shape
         own = {name: getattr(self, name) for name in ("shared_lstm", "enable_critic_lstm")}

@@ -11,6 +11,7 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, as_tensor, no_grad
+from torch.nn import Conv2d
 
 from pg_plugins.sb3 import context
 from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
@@ -26,6 +27,7 @@ SCRATCH = frozenset(
     {"distribution", "_latent_sde", "_outputs", "weights_dist", "unsquashed", *_NOISE}
 )
 _ROWS_AT_ONCE = 1024
+_SMALL_POLICY = 100_000  # parameters
 
 
 class PolicyCalls:
@@ -90,6 +92,9 @@ class PolicyCalls:
         self.row_wise = self._trace and is_row_wise(self.policy)
         self._squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
         self._size = sum(parameter.numel() for parameter in self.policy.parameters())
+        # Whether a step's time goes to overhead, so that the actor may as well run twice.
+        convolves = any(isinstance(module, Conv2d) for module in self.policy.modules())
+        self.is_small = self._size < _SMALL_POLICY and not convolves
 
     def _with_noise(
         self, call: Any, observation: Observation, keys: Any, given: Given

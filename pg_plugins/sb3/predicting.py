@@ -1,6 +1,9 @@
 """`predict`, through the traced policy."""
 
 import math
+from collections import OrderedDict
+from collections.abc import Iterator
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,13 +12,15 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.sb3.context import is_recurrent
+from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policy_calls import Observation
 
 if TYPE_CHECKING:
     from pg_plugins.sb3.fast_path import FastPath
 
-MAX_TRACED_BATCH = 256  # past this, torch is as fast, and each new size would cost a trace
+# Each size of batch has a trace, with memory for all its results. Larger ones are split.
+_MAX_TRACED_BYTES = 2**20
 
 
 def predict(
@@ -36,7 +41,9 @@ def predict(
             raise ValueError(f"The observation given to `predict` lacks the keys {missing}.")
         observation = {key: observation[key] for key in keys}
     batch, is_batch = as_batch(policy, observation)
+    size = 0
     for part in batch.values() if isinstance(batch, dict) else (batch,):
+        size += part.nbytes
         if not is_finite(part):
             raise NotFinite("The observation given to `predict` contains NaN or infinity.")
 
@@ -44,16 +51,27 @@ def predict(
     if calls.context_keys or action_masks is not None:
         given = _memory(model, len(part), state, episode_start) if is_recurrent(policy) else []
         given += _masks(model, len(part), action_masks, is_batch)
-    if len(part) > MAX_TRACED_BATCH or not is_stock(policy, "predict"):
+    too_large = size > _MAX_TRACED_BYTES and len(part) > 1
+    splits = too_large and deterministic and calls.row_wise and not given
+    if (too_large and not splits) or not is_stock(policy, "predict"):
         masks = {} if action_masks is None else {"action_masks": given[-1]}
         return model.policy.predict(observation, state, episode_start, deterministic, **masks)
 
-    actions, *memory = calls.predict(batch, given, deterministic)
+    if splits:
+        pieces = _pieces(batch, len(part), max(len(part) * _MAX_TRACED_BYTES // size, 1))
+        actions, memory = np.concatenate([calls.predict(x, (), True)[0] for x in pieces]), []
+    else:
+        actions, *memory = calls.predict(batch, given, deterministic)
     if not is_finite(actions):
         raise NotFinite("The action is NaN or infinite: the observation or a weight is too large.")
     actions = env_actions(policy, policy.action_space, actions)
     state = tuple(x.swapaxes(0, 1) for x in memory) if memory else state
     return actions if is_batch else actions[0, ...], state
+
+
+def _pieces(batch: Observation, count: int, rows: int) -> Iterator[Observation]:
+    for start in range(0, count, rows):
+        yield map_arrays(itemgetter(slice(start, start + rows)), batch)
 
 
 def _memory(model: "FastPath", count: int, state: Any, episode_start: Any) -> list[np.ndarray]:
@@ -89,7 +107,8 @@ def env_actions(policy: ActorCriticPolicy, space: spaces.Space, actions: np.ndar
         return actions
     if policy._squash_output:
         return policy.unscale_action(actions)
-    return np.minimum(np.maximum(actions, space.low), space.high)
+    # With as many axes as the actions, the bounds take NumPy's quick loop for a single env.
+    return np.minimum(np.maximum(actions, space.low[None]), space.high[None])
 
 
 def is_finite(array: np.ndarray) -> bool:
@@ -102,14 +121,27 @@ def is_finite(array: np.ndarray) -> bool:
 
 def as_batch(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
     """The observation with a leading axis, and whether it came with one."""
-    space = policy.observation_space
-    stock = type(policy).obs_to_tensor is BasePolicy.obs_to_tensor
-    if stock and type(observation) is np.ndarray and type(space) is spaces.Box:
-        if observation.shape == space.shape:
-            return observation[None], False
-        if observation.shape[1:] == space.shape:
-            return observation, True
+    space: Any = policy.observation_space
+    if type(policy).obs_to_tensor is BasePolicy.obs_to_tensor:
+        if type(observation) is not dict and type(observation) is not OrderedDict:
+            if found := _as_given(observation, space):
+                return found
+        elif type(space) is spaces.Dict:
+            parts = {key: _as_given(x, space.spaces.get(key)) for key, x in observation.items()}
+            kinds = {part and part[1] for part in parts.values()}
+            if len(kinds) == 1 and None not in kinds:
+                return {key: part[0] for key, part in parts.items()}, kinds.pop()  # type: ignore[index,return-value]
     tensors, is_batch = policy.obs_to_tensor(observation)
     if isinstance(tensors, dict):
         return {key: part.numpy(force=True) for key, part in tensors.items()}, is_batch
     return tensors.numpy(force=True), is_batch
+
+
+def _as_given(array: Any, space: Any) -> tuple[np.ndarray, bool] | None:
+    """`as_batch`, for an array that needs no conversion."""
+    if type(array) is np.ndarray and type(space) is spaces.Box:
+        if array.shape == space._shape:
+            return array[None], False
+        if array.shape[1:] == space._shape:
+            return array, True
+    return None

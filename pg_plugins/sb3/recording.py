@@ -41,7 +41,9 @@ class Recording:
         self._truncations: dict[tuple[int, int], float] = {}
         exact = buffer.actions.dtype in _PLAIN_FLOATS or type(model.action_space) is not spaces.Box
         few = self._n_envs <= _MAX_ENVS_EVALUATED_LATER and not horizon.varies
-        self.evaluates_later = calls.row_wise and self._stock_add and exact and few
+        self.evaluates_later = (
+            calls.row_wise and calls.is_small and self._stock_add and exact and few
+        )
 
     def count(self, dones: np.ndarray) -> int:
         """How many transitions the latest step made."""

@@ -16,8 +16,8 @@ from pg_plugins.tracing.errors import Untraceable
 
 Operand = Tensor | float
 
-# Past this much scratch memory the arithmetic dominates, and torch does that as well as NumPy.
-MAX_BYTES = 64 * 2**20
+# Recording holds every intermediate result at once. Past this, that costs more than a replay saves.
+MAX_BYTES = 384 * 2**20
 
 
 @dataclass
@@ -73,6 +73,10 @@ def unbroadcast(value: Tensor) -> Tensor:
     return value
 
 
+def is_channels_last(value: Tensor) -> bool:
+    return value.is_contiguous(memory_format=torch.channels_last) and not value.is_contiguous()
+
+
 def _assign(source: np.ndarray, out: np.ndarray) -> None:
     out[...] = source
 
@@ -115,14 +119,17 @@ class Builder:
         name, args = self.sources.get(identity(value), ("", ()))
         return args if name == operator else None
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.adopt(torch.empty(tuple(shape), dtype=dtype))
+    def allocate(
+        self, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
+    ) -> Tensor:
+        layout = torch.channels_last if channels_last and len(shape) == 4 else None
+        return self.adopt(torch.empty(tuple(shape), dtype=dtype, memory_format=layout))
 
     def adopt(self, value: Tensor) -> Tensor:
         """Make a new tensor the place of a result."""
         self._bytes += value.nbytes
         if self._bytes > MAX_BYTES:
-            raise Untraceable("it is large enough for torch to be as fast")
+            raise Untraceable("it is too large to record")
         self.scratch[storage(value)] = value
         return value
 
@@ -142,6 +149,16 @@ class Builder:
             self._results[key] = out
         return self._results[key]
 
+    def call_torch(
+        self, function: Callable[..., Any], *args: Any, like: Tensor, channels_last: bool = False
+    ) -> Tensor:
+        """`call`, for a function of tensors."""
+        key = (function, map_tensors(identity, args))
+        if key not in self._results:
+            out = self._results[key] = self.allocate(like.shape, like.dtype, channels_last)
+            self.steps.append(Step(function, args, (out,), in_torch=True))
+        return self._results[key]
+
     def map(
         self,
         function: Callable[..., Any],
@@ -155,7 +172,11 @@ class Builder:
         like = [operand for operand in operands if isinstance(operand, Tensor)][-1]
         values = [self.cast(x, like.dtype) if not isinstance(x, Tensor) else x for x in operands]
         full = np.broadcast_shapes(*(value.shape for value in values))
-        values = [unbroadcast(value[(None,) * (len(full) - value.ndim)]) for value in values]
+        values = [value[(None,) * (len(full) - value.ndim)] for value in values]
+        if len(full) == 4 and any(map(is_channels_last, values)):  # Keep to the order in memory.
+            pixels = [value.expand(full).permute(0, 2, 3, 1)[None] for value in values]
+            return self.map(function, *pixels, dtype=dtype or like.dtype)[0].permute(0, 3, 1, 2)
+        values = list(map(unbroadcast, values))
         needed = np.broadcast_shapes(*(value.shape for value in values))
         # NumPy's quickest loop is for operands that have one shape, or none.
         ones = [dim for dim, size in enumerate(needed) if size == 1]

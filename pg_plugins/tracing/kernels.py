@@ -8,6 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from pg_plugins.functional.errors import NotFinite
+from pg_plugins.tracing.errors import Deviation
 
 
 def maximum(x: ndarray, y: ndarray, out: ndarray) -> None:
@@ -46,6 +47,11 @@ def best(scores: ndarray, axis: int, out: ndarray) -> None:
     if not flat.dot(flat) < np.inf and not np.isfinite(scores.max(axis)).all():
         raise NotFinite("The logits of a categorical distribution are NaN or infinite.")
     scores.argmax(axis, out)
+
+
+def expect(outcome: ndarray, expected: bool) -> None:
+    if outcome != expected:
+        raise Deviation
 
 
 def count(out: ndarray) -> None:

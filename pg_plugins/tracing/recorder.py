@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from threading import get_ident
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tag, Tensor
 from torch._ops import OpOverload
-from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pg_plugins.tracing import activations  # noqa: F401 (it adds to the rules)
+from pg_plugins.tracing import activations, kernels, large  # noqa: F401 (the first adds to the rules)
 from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
+from pg_plugins.tracing.validation import unvalidated
 
 aten = torch.ops.aten
 
@@ -31,13 +31,14 @@ _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 class Recorder(TorchDispatchMode):
     """Never disturbs the call: on meeting what cannot be replayed, it only notes `failure`."""
 
-    def __init__(self, inputs: Sequence[Tensor], watched: set[int]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], watched: set[int], allows_checks: bool) -> None:
         super().__init__()
         self.builder = Builder()
         self.failure: Untraceable | None = None
         self.transcript: list[Any] = []  # what Python decided: equal for two equivalent calls
         self.inputs: list[Tensor] = []
         self._watched = watched  # the storages that the function may read besides its inputs
+        self._allows_checks = allows_checks
         self._given = {storage(tensor) for tensor in inputs}
         self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # id -> tensor, value, version
         self._versions: Counter[int] = Counter()  # storage -> writes in place
@@ -49,14 +50,8 @@ class Recorder(TorchDispatchMode):
                 self._bind(tensor, self.inputs[-1])
 
     def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        # Validating a distribution's arguments is a branch on data. Callers check their results.
-        validate = Distribution._validate_args
-        Distribution._validate_args = _ElsewhereOnly(validate)  # type: ignore[assignment]
-        try:
-            with _PythonCalls(self), self:
-                return function(*inputs)
-        finally:
-            Distribution._validate_args = validate
+        with unvalidated(), _PythonCalls(self), self:
+            return function(*inputs)
 
     def undo(self) -> None:
         """Take back the call's random draws and its writes to parameters and buffers."""
@@ -129,9 +124,25 @@ class Recorder(TorchDispatchMode):
             raise Untraceable(f"it gives {name} an output or a generator")
         if written:
             self._note_write(op, values, kwargs, result, written)
+        elif self._is_check(op, values):
+            self.transcript.append(result)
+            self.builder.steps.append(
+                Step(kernels.expect, (values[0], result), (), has_effect=True)
+            )
         elif results or not all(map(self.builder.is_constant, tensors_in(values))):
             for tensor, value in zip(results, self._lower(op, values, kwargs, result), strict=True):
                 self._bind(tensor, value)
+
+    def _is_check(self, op: OpOverload, values: Any) -> bool:
+        """Whether Python asks if `all` or `any` holds, while a replay could still be called off.
+
+        That is how code guards against bad data, so the answer is nearly always the same.
+        """
+        if op is not aten._local_scalar_dense.default or not self._allows_checks:
+            return False
+        b = self.builder
+        effects = (step.has_effect and step.function is not kernels.expect for step in b.steps)
+        return bool(b.source(values[0], "all") or b.source(values[0], "any")) and not any(effects)
 
     def _note_write(
         self, op: OpOverload, values: Any, kwargs: Any, result: Any, written: Sequence[Tensor]
@@ -165,6 +176,8 @@ class Recorder(TorchDispatchMode):
         if name.startswith(("as_strided", "resize", "set")):
             raise Untraceable(f"{name} depends on the layout of memory")
 
+        if not kwargs and (value := large.lower(b, op, result, values)) is not None:
+            return [value]
         lower = RULES.get(name) or (RANDOM_FILLS.get(name) if _in_place(op) else None)
         if lower and (value := lower(b, result, *values, **kwargs)) is not None:
             value = b.cast(value, result.dtype).expand(result.shape)
@@ -198,10 +211,15 @@ class Recorder(TorchDispatchMode):
 
         # Some kernels, such as the LSTM's, read the grad mode and take dense memory for granted.
         grad_mode = torch.is_grad_enabled()
-        values = values if has_effect else map_tensors(self.builder.contiguous, values)
-        outs = tuple(self.builder.adopt(torch.empty_like(t)) for t in tensors_in(result))
+        b, results = self.builder, list(tensors_in(result))
+        if large.takes_images(op, values):
+            values = map_tensors(partial(large.channels_last, b), values)
+            outs = tuple(b.allocate(t.shape, t.dtype, channels_last=True) for t in results)
+        else:
+            values = values if has_effect else map_tensors(b.contiguous, values)
+            outs = tuple(b.adopt(torch.empty_like(t)) for t in results)
         function = in_place if _in_place(op) else plain
-        self.builder.steps.append(Step(function, (values,), outs, True, has_effect))
+        b.steps.append(Step(function, (values,), outs, True, has_effect))
         return outs
 
     def _bind(self, tensor: Tensor, value: Tensor) -> None:
@@ -237,16 +255,6 @@ class _PythonCalls(TorchFunctionMode):
                     raise Untraceable(_READS_DATA)
                 recorder.note(aten.one_hot.default, args, {}, result)
         return result
-
-
-class _ElsewhereOnly:
-    """A setting that is off in this thread, and as it was in the others."""
-
-    def __init__(self, setting: Any) -> None:
-        self._setting, self._thread = setting, get_ident()
-
-    def __bool__(self) -> bool:
-        return get_ident() != self._thread and bool(self._setting)
 
 
 def _in_place(op: OpOverload) -> bool:

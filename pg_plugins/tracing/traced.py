@@ -1,6 +1,7 @@
 """The fast callable: when to record, when to replay, and when to just call the function."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import partial
 from operator import attrgetter, is_
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.tracing.errors import Untraceable
+from pg_plugins.tracing.errors import Deviation, Untraceable
 from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.recorder import Recorder
 from pg_plugins.tracing.snapshot import Snapshot
+from pg_plugins.tracing.validation import unvalidated
 from pg_plugins.tracing.watch import Setback, Watch
 
 MAX_SHAPES = 32  # programs kept; further input shapes run eagerly
@@ -85,7 +87,8 @@ class Traced:
 
     def __call__(self, *arrays: np.ndarray) -> list[Any]:
         with self._lock:
-            self.check()
+            if not self._watch.holds():
+                self.check()
             return self.unchecked(*arrays)
 
     def check(self) -> bool:
@@ -100,7 +103,7 @@ class Traced:
 
     def unchecked(self, *arrays: np.ndarray) -> list[Any]:
         """A call that skips `check`, for loops in which no other code can run."""
-        key = _key(arrays)
+        key = tuple(map(_layout, arrays))
         program = self._programs.get(key)
         if program is None:
             return self._first_call(key, arrays)
@@ -108,7 +111,10 @@ class Traced:
             buffer[...] = arrays[position]
         self._watch.replays += 1
         self._reason = None
-        return program.run()
+        try:
+            return program.run()
+        except Deviation:
+            return self._deviate(arrays)
 
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
@@ -125,7 +131,10 @@ class Traced:
                 arrays[position].take(rows, 0, buffer, "clip")
             self._watch.replays += 1
             self._reason = None
-            return program.run()
+            try:
+                return program.run()
+            except Deviation:
+                return self._deviate([array[rows] for array in arrays])
 
         return call
 
@@ -146,7 +155,7 @@ class Traced:
                 return rerun(last)
             outputs = self.unchecked(*arrays, last)
             if self.replayed:
-                rerun = self._programs[_key((*arrays, last))].rerun
+                rerun = self._programs[tuple(map(_layout, (*arrays, last)))].rerun
             else:
                 with torch.set_grad_enabled(self._gradients):
                     inner = self._outer(*map(self._tensor, arrays))
@@ -156,13 +165,27 @@ class Traced:
         return call
 
     def _first_call(self, key: Hashable, arrays: Sequence[np.ndarray]) -> list[Any]:
-        with torch.inference_mode(False), torch.set_grad_enabled(self._gradients):
+        with self._running():
             inputs = [self._tensor(array) for array in arrays]
             self._reason = self._reason_not_to_trace(key)
             outputs = self._function(*inputs) if self._reason else self._trace(key, inputs)
         if outputs is None:
             return self.unchecked(*arrays)
         return _arrays(outputs)
+
+    def _deviate(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        self._reason = "a check of its data came out differently"
+        with self._running():
+            outputs = _arrays(self._function(*map(self._tensor, arrays)))
+        self.check()  # The other branch may have changed something.
+        return outputs
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # A gradient that overflows must fail in the same way, whether or not it is traced.
+        checks = unvalidated() if self._gradients else nullcontext()
+        with torch.inference_mode(False), torch.set_grad_enabled(self._gradients), checks:
+            yield
 
     def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
         if isinstance(array, Tensor):  # already on an accelerator
@@ -190,7 +213,7 @@ class Traced:
             snapshot = self._watch.current()
             transcripts = []
             for _ in range(2):
-                recorder = Recorder(inputs, snapshot.storages)
+                recorder = Recorder(inputs, snapshot.storages, allows_checks=not self._staged)
                 gradients = snapshot.gradients()
                 outputs = recorder.run(self._function, inputs)
                 if not (snapshot.holds() and all(map(is_, gradients, snapshot.gradients()))):
@@ -210,10 +233,6 @@ class Traced:
         self._programs[key] = Program(recorder.builder, recorder.inputs, values, self._staged)
         self._setbacks.pop(key, None)
         return None
-
-
-def _key(arrays: Sequence[np.ndarray]) -> Hashable:
-    return tuple(map(_layout, arrays))
 
 
 def _arrays(outputs: Sequence[Any]) -> list[Any]:

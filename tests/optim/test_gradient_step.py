@@ -41,6 +41,7 @@ def two_groups(parameters):
         (partial(optim.Adam, lr=0.01, amsgrad=True, weight_decay=0.1, maximize=True), "fused"),
         (partial(optim.AdamW, lr=0.01, weight_decay=0.5), "fused"),
         (partial(optim.RMSprop, lr=0.01), "fused"),
+        (partial(optim.RMSprop, lr=0.01, alpha=0.9, weight_decay=0.1, maximize=True), "fused"),
         (partial(optim.RMSprop, lr=0.01, momentum=0.5, centered=True), "fused"),
         (partial(optim.SGD, lr=0.1), "fused"),
         (partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5, weight_decay=0.1), "fused"),

@@ -19,7 +19,6 @@ from pg_plugins.sb3.envs.codec import SpaceCodec, sb3_takes_actions, sb3_takes_o
 from pg_plugins.sb3.envs.final_observation import protect_final_observations
 from pg_plugins.sb3.envs.gymnasium_vector import from_vector_env
 from pg_plugins.sb3.envs.plain import PlainVecEnv
-from pg_plugins.sb3.envs.quick_copies import quicken_copies
 from pg_plugins.sb3.envs.structure import is_nested
 from pg_plugins.sb3.envs.torchrl_env import TorchRLVecEnv
 
@@ -54,7 +53,9 @@ class EnvAdapting(BaseAlgorithm):
 
     def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
         env = maybe_make_env(env, kwargs.get("verbose", 0))
-        is_tuple = isinstance(getattr(env, "observation_space", None), spaces.Tuple)
+        is_tuple = isinstance(env, gym.Env | VectorEnv | VecEnv) and isinstance(
+            env.observation_space, spaces.Tuple
+        )
         # A Tuple becomes a Dict, whose parts MultiInputPolicy flattens and joins for its MLP.
         for name, kind in self.policy_aliases.items():
             if is_tuple and name.startswith("Mlp") and policy in (name, kind):
@@ -72,7 +73,6 @@ class EnvAdapting(BaseAlgorithm):
             env = PlainVecEnv(as_vec_env(env))
         if not isinstance(env, PlainVecEnv):
             env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-        quicken_copies(env)
         protect_final_observations(env)
         return env
 

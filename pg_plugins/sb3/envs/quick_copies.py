@@ -1,35 +1,53 @@
-"""Makes the copies that a DummyVecEnv takes at each step cheaper than stepping a small env."""
+"""A DummyVecEnv's step, without the deep copies that take longer than stepping a small env."""
 
 from collections import OrderedDict
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-_IMMUTABLE = {bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64}
-
-
-class _Observations(OrderedDict[Any, np.ndarray]):
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        copied = OrderedDict(self)
-        for key, array in self.items():
-            copied[key] = array.__deepcopy__(memo)
-        return copied
+_IMMUTABLE = frozenset(
+    {bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64}
+)
+_STOCK_STEP = DummyVecEnv.step_wait
 
 
-class _Infos(list[dict[str, Any]]):
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return [
-            info.copy()
-            if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
-            else deepcopy(info, memo)
-            for info in self
-        ]
-
-
-def quicken_copies(venv: VecEnv) -> None:
-    """Give the DummyVecEnv under `venv`, if any, buffers whose `deepcopy` is quick and the same."""
+def quicken_copies(venv: VecEnv) -> bool:
+    """Replace the step of the DummyVecEnv under `venv`, if it has the stock one, and say if so."""
     base = venv.unwrapped
-    if type(base) is DummyVecEnv and type(base.buf_infos) is list:
-        base.buf_obs, base.buf_infos = _Observations(base.buf_obs), _Infos(base.buf_infos)
+    if type(base).step_wait is _STOCK_STEP:
+        vars(base).setdefault("step_wait", partial(_step_wait, base))
+    return getattr(base.step_wait, "func", None) is _step_wait
+
+
+def _step_wait(venv: Any) -> VecEnvStepReturn:
+    actions, rewards, dones, infos = venv.actions, venv.buf_rews, venv.buf_dones, []
+    array = venv.buf_obs.get(None) if type(venv) is DummyVecEnv else None  # type: ignore[call-overload]
+    for index, env in enumerate(venv.envs):
+        observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+        venv.buf_infos[index], dones[index] = info, terminated or truncated
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if terminated or truncated:
+            info["terminal_observation"] = deepcopy(observation)  # The reset may write over it.
+            observation, venv.reset_infos[index] = env.reset()
+        if array is None:
+            venv._save_obs(index, observation)
+        else:
+            array[index] = observation
+        is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
+        infos.append(info.copy() if is_flat else deepcopy(info))
+    return (
+        _observations(venv) if array is None else array.copy(),
+        rewards.copy(),
+        dones.copy(),
+        infos,
+    )
+
+
+def _observations(venv: DummyVecEnv) -> Any:
+    if type(venv) is not DummyVecEnv or 0 in venv.keys:  # a Tuple's
+        return venv._obs_from_buf()
+    return OrderedDict([(key, array.copy()) for key, array in venv.buf_obs.items()])

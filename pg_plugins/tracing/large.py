@@ -1,0 +1,77 @@
+"""Operators that torch's kernels do better than NumPy's, once their tensors are large."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pg_plugins.tracing.builder import Builder, is_channels_last
+
+aten = torch.ops.aten
+
+_LARGE_PRODUCT = 2**22  # multiply-adds
+_LARGE_ACTIVATION = 2**13  # elements
+# Each takes torch one pass through memory, and NumPy several.
+_BACKWARD = ("elu", "leaky_relu", "sigmoid", "silu", "tanh", "threshold")
+_ONE_PASS = {aten.silu.default: aten.silu.out} | {
+    op.default: op.grad_input for op in (getattr(aten, f"{name}_backward") for name in _BACKWARD)
+}
+
+
+def lower(b: Builder, op: Any, like: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """The operator's result through torch, or None where NumPy is as good."""
+    if op in (aten.mm.default, aten.addmm.default):
+        *bias, x, y = args
+        large = like.numel() * len(y) >= _LARGE_PRODUCT and min(*like.shape, len(y)) >= 32
+        if (
+            large
+            and x.dtype == torch.float32
+            and all(part.shape == like.shape[1:] for part in bias)
+        ):
+            return b.call_torch(_product, x, y.t(), *bias or [None], like=like)
+    elif op in _ONE_PASS and like.numel() >= _LARGE_ACTIVATION:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if all(tensor.dtype == like.dtype for tensor in tensors):
+            return b.call_torch(
+                _into(op), *args, like=like, channels_last=is_channels_last(tensors[-1])
+            )
+    return None
+
+
+def takes_images(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the operator should run with each pixel's channels side by side in memory."""
+    name = op.overloadpacket.__name__
+    if name in ("convolution", "convolution_backward"):
+        return args[0].ndim == 4
+    follows = "pool2d" in name or name.startswith("native_batch_norm")
+    return follows and any(isinstance(x, Tensor) and is_channels_last(x) for x in args)
+
+
+def channels_last(b: Builder, value: Tensor) -> Tensor:
+    if value.ndim != 4:
+        return b.contiguous(value)
+    if value.is_contiguous(memory_format=torch.channels_last):
+        return value
+    return b.call_torch(_copy, value, like=value, channels_last=True)
+
+
+def _copy(source: Tensor, out: Tensor) -> None:
+    out.copy_(source)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if (
+        torch.backends.mkldnn.is_available()
+    ):  # Unlike MKL, oneDNN is at full speed on any maker's CPU.
+        out.copy_(torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
+    else:
+        out.copy_(torch.nn.functional.linear(x, weight, bias))
+
+
+@cache
+def _into(op: Any) -> Callable[..., Any]:
+    writing = _ONE_PASS[op]
+    keyword = writing._schema.arguments[-1].name
+    return lambda *args: writing(*args[:-1], **{keyword: args[-1]})

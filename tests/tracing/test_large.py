@@ -1,0 +1,74 @@
+"""Networks large enough for a replay to use torch's kernels and another layout in memory."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pg_plugins.tracing import Traced, builder
+from tests.tracing.compare import batches, check, eager, with_gradients
+
+
+class Block(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Viewed(nn.Module):
+    """Flattens as many users do, in a way that needs the channels to come first in memory."""
+
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+def convolutional(*middle):
+    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), *middle, Viewed(), nn.LazyLinear(4))
+
+
+ACTIVATIONS = [nn.Tanh, nn.ReLU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid, nn.GELU]
+IMAGE_LAYERS = {kind.__name__: lambda kind=kind: [kind()] for kind in ACTIVATIONS} | {
+    "pooled": lambda: [nn.MaxPool2d(3, 2), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(2)],
+    "residual": lambda: [Block(nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1, groups=2, bias=False))],
+    "normalised": lambda: [nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.Dropout2d(), nn.Dropout()],
+    "transposed": lambda: [nn.ConvTranspose2d(8, 1, 2, 2), nn.Tanh(), nn.Conv2d(1, 2, 1)],
+}
+
+
+def assert_replays(network, calls):
+    """To within rounding of each result's largest element: long sums differ in their order."""
+    network(torch.from_numpy(calls[0][0]))
+    function = with_gradients(network, list(network.parameters()))
+    traced = Traced(function, [network], gradients=True)
+    for seed, arrays in enumerate(calls):
+        torch.manual_seed(seed)
+        expected = eager(function, arrays, gradients=True)
+        torch.manual_seed(seed)
+        for ours, theirs in zip(traced(*arrays), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4 * max(np.abs(theirs).max(), 1))
+        assert traced.replayed, traced.status
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("bias", [True, False])
+def test_wide_networks(activation, bias):
+    torch.manual_seed(0)
+    layers = nn.Linear(5, 160), activation(), nn.Linear(160, 130, bias), activation()
+    assert_replays(nn.Sequential(*layers, nn.Linear(130, 2)), batches(257, 5))
+
+
+@pytest.mark.parametrize("name", IMAGE_LAYERS)
+@pytest.mark.parametrize("rows", [1, 12])
+def test_convolutional_networks(name, rows):
+    torch.manual_seed(0)
+    assert_replays(convolutional(*IMAGE_LAYERS[name]()), batches(rows, 3, 10, 9))
+
+
+def test_a_large_product_in_double_precision_stays_so():
+    weight = torch.randn(160, 160, dtype=torch.float64)
+    check(lambda x: [x @ weight], batches(200, 160, dtype=np.float64), [weight])
+
+
+def test_work_too_large_to_record_runs_eagerly(monkeypatch):
+    monkeypatch.setattr(builder, "MAX_BYTES", 1000)
+    traced = check(lambda x: [x.exp() * 2], batches(100), replayed=False)
+    assert traced.status == "eager: it is too large to record"
