@@ -3,43 +3,55 @@
 from typing import Any
 
 from stable_baselines3.common import callbacks, evaluation
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from pg_plugins.sb3.masks import masks_of, require_masks
+from pg_plugins.sb3.context import takes_masks
+from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.masks import MaskFormat, masks_of, require_masks
 
 
-def evaluate_policy(model: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
-    """SB3's, with the same arguments. A model with `use_masking` is given the env's masks."""
-    vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
-    return evaluation.evaluate_policy(_masked(model, vec_env), vec_env, *args, **kwargs)
+def evaluate_policy(
+    model: Any, env: Any, *args: Any, use_masking: bool = True, **kwargs: Any
+) -> Any:
+    """SB3's, for any supported env. A model or a policy that takes masks is given the env's."""
+    env = as_vec_env(env)
+    model = _InEnv(model, env, use_masking)
+    return evaluation.evaluate_policy(model, env, *args, **kwargs)
 
 
 class EvalCallback(callbacks.EvalCallback):
-    """SB3's, with the same arguments. A model with `use_masking` is given the env's masks."""
+    """SB3's, for any supported env. A model that takes masks is given the env's."""
+
+    def __init__(self, eval_env: Any, *args: Any, use_masking: bool = True, **kwargs: Any) -> None:
+        super().__init__(as_vec_env(eval_env), *args, **kwargs)
+        self.use_masking = use_masking
 
     def _on_step(self) -> bool:
-        model, due = self.model, self.eval_freq > 0 and self.n_calls % self.eval_freq == 0
-        self.model = _masked(model, self.eval_env) if due else model
+        model: Any = self.model
+        due = self.eval_freq > 0 and self.n_calls % self.eval_freq == 0
+        self.model = _InEnv(model, self.eval_env, self.use_masking) if due else model  # type: ignore[assignment]
         try:
             return super()._on_step()
         finally:
             self.model = model
 
 
-def _masked(model: Any, env: Any) -> Any:
-    return _MaskedModel(model, env) if getattr(model, "use_masking", False) else model
+class _InEnv:
+    """A model whose `predict` asks an env for its masks, and for the true starts of episodes."""
 
+    def __init__(self, model: Any, env: Any, use_masking: bool) -> None:
+        self._model, self._env, self._format = model, env, None
+        policy = getattr(model, "policy", model)
+        if use_masking and takes_masks(getattr(policy, "_orig_mod", policy)):
+            require_masks(env)
+            self._format = MaskFormat(env.action_space)
 
-class _MaskedModel:
-    """A model whose `predict` fetches the masks from an env."""
-
-    def __init__(self, model: Any, env: VecEnv) -> None:
-        require_masks(env)
-        self._model, self._env = model, env
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        masks = masks_of(self._env, self._model._mask_format)
-        return self._model.predict(*args, action_masks=masks, **kwargs)
+    def predict(self, observation: Any, *, episode_start: Any, **kwargs: Any) -> Any:
+        if self._format is not None:
+            kwargs["action_masks"] = masks_of(self._env, self._format)
+        # An env that spends a step on its reset starts the episode one step after the last ended.
+        if (late := getattr(self._env.unwrapped, "reset_steps", None)) is not None:
+            episode_start = episode_start | late
+        return self._model.predict(observation, episode_start=episode_start, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

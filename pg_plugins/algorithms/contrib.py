@@ -1,5 +1,6 @@
 """PPO under the names and signatures that sb3-contrib gives it with masks and with memory."""
 
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -89,12 +90,19 @@ class MaskablePPO(PPO):
         progress_bar: bool = False,
     ) -> Self:
         """With `use_masking=False`, every action is legal in this call."""
-        self._ignores_masks = not use_masking
+        # SB3's loop does not pass this on, and a subclass's own collector expects it too.
+        vars(self)["collect_rollouts"] = partial(self.collect_rollouts, use_masking=use_masking)
         try:
             arguments = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
             return super().learn(*arguments, progress_bar)
         finally:
-            del self._ignores_masks
+            del vars(self)["collect_rollouts"]
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "collect_rollouts"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "collect_rollouts"}
 
     def predict(
         self,

@@ -33,9 +33,8 @@ class ScaledBeta(D.Distribution):
         return self.low + self.width * self.unit.sample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        edge = torch.finfo(
-            value.dtype
-        ).eps  # A sample can round to a bound, where the density is 0.
+        # A sample can round to a bound, where the density is 0.
+        edge = torch.finfo(value.dtype).eps
         unit = ((value - self.low) / self.width).clamp(edge, 1 - edge)
         return self.unit.log_prob(unit) - self.width.log()
 
@@ -76,6 +75,19 @@ class Product(D.Distribution):
     def _joined(self, values: Sequence[Tensor]) -> Tensor:
         pairs = zip(self.parts, values, strict=True)
         return torch.cat([x if part.event_shape else x[..., None] for part, x in pairs], -1)
+
+
+@D.register_kl(ScaledBeta, ScaledBeta)
+def _beta_kl(p: ScaledBeta, q: ScaledBeta) -> Tensor:
+    if not (p.low.equal(q.low) and p.width.equal(q.width)):
+        raise NotImplementedError("Betas with different bounds have no KL in closed form.")
+    return D.kl_divergence(p.unit, q.unit)
+
+
+@D.register_kl(Product, Product)
+def _product_kl(p: Product, q: Product) -> Tensor:
+    pairs = zip(p.parts, q.parts, strict=True)
+    return reduce(torch.add, (D.kl_divergence(*pair) for pair in pairs))
 
 
 def greedy(distribution: Any) -> Tensor:

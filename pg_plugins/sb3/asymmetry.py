@@ -19,10 +19,10 @@ def chosen_keys(space: Any, name: str, wanted: Sequence[str] | None) -> list[str
     if wanted is None:
         return list(space.spaces)
     listed = isinstance(wanted, list | tuple) and len(wanted) > 0
-    within = {x: [k for k in space if f"{k}/".startswith(f"{x}/")] for x in wanted if listed}
+    within = [[k for k in space if f"{k}/".startswith(f"{x}/")] for x in (wanted if listed else ())]
     expected = f"a list of the observation's keys, {list(space.spaces)}"
-    require(listed and all(within.values()), name, expected, wanted)
-    return [key for key in space if any(key in keys for keys in within.values())]
+    require(listed and all(within), name, expected, wanted)
+    return [key for key in space if any(key in keys for keys in within)]
 
 
 def subspace(space: spaces.Dict, keys: Sequence[str]) -> spaces.Dict:

@@ -108,9 +108,10 @@ class ActionHeads(Distribution):
             if not isinstance(leaf, spaces.Box):
                 yield from (_Head("choice", count) for count in choice_counts(leaf))
                 continue
-            if family == "beta" and not (leaf.is_bounded() and (leaf.low < leaf.high).all()):
-                raise ValueError(f"A Beta policy needs finite bounds with low < high, not {leaf}.")
             low, high = (tuple(map(float, end.flat)) for end in (leaf.low, leaf.high))
+            widths = torch.tensor(high) - torch.tensor(low)
+            if family == "beta" and not (widths.isfinite() & (widths > 0)).all():
+                raise ValueError(f"A Beta policy needs finite bounds with low < high, not {leaf}.")
             yield _Head(family, self._per_number * len(low), low, high)
 
 

@@ -1,6 +1,7 @@
 """Action masks: reading them from an env, checking them, and letting any policy take them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from itertools import accumulate
 from typing import Any
@@ -10,7 +11,8 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins.sb3.envs.structure import children, choice_counts, is_composite
+from pg_plugins.sb3.envs.batched import each_mask
+from pg_plugins.sb3.envs.structure import children, choice_counts
 from pg_plugins.sb3.heads import CURRENT_MASKS, ActionHeads
 
 MASKED_METHODS = ("forward", "evaluate_actions", "get_distribution", "_predict", "predict")
@@ -19,20 +21,21 @@ MASKED_METHODS = ("forward", "evaluate_actions", "get_distribution", "_predict",
 class MaskFormat:
     """Turns masks, as people write them for an action space, into one row of bools for each env.
 
-    A mask has an entry for each option of each choice, end to end. That of a Dict or Tuple may
-    have the action's structure instead, and leave out or give None for a part with no limits.
+    A mask has an entry for each option of each choice, end to end. It may have the action's
+    structure instead, and leave out or give None for a part with no limits.
     """
 
     def __init__(self, action_space: spaces.Space) -> None:
-        self._space, self._is_composite = action_space, is_composite(action_space)
+        self._space = action_space
         *self._starts, self.width = accumulate(choice_counts(action_space), initial=0)
 
     def rows(self, masks: Any, count: int, idle: np.ndarray | None = None) -> np.ndarray:
         """`masks` has one mask for each of `count` envs. The `idle` ones will not act on it."""
         try:
-            if self._is_composite:
-                masks = [_flat(self._space, mask) for mask in masks]
-            array = np.array(masks).reshape(count, self.width)
+            array = self._stacked(each_mask(masks, count) if isinstance(masks, dict) else masks)
+            if count > 1 and array.ndim > 1 and len(array) != count:
+                raise ValueError(f"got shape {array.shape}")
+            array = array.reshape(count, self.width)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"Expected {count} action mask(s) of {self.width} entries for {self._space}: one "
@@ -53,17 +56,28 @@ class MaskFormat:
             raise ValueError(f"The action mask of env {env} leaves no legal action{which}.")
         return array
 
+    def _stacked(self, masks: Any) -> np.ndarray:
+        with suppress(ValueError):  # if their parts differ in size
+            if (array := np.array(masks)).dtype != object:
+                return array
+        if any(mask is None for mask in masks):  # more likely a missing `return` than meant
+            raise ValueError("got None")
+        return np.array([_flat(self._space, mask) for mask in masks])
+
 
 def _flat(space: spaces.Space, mask: Any) -> np.ndarray:
     """One env's mask, with its parts end to end."""
-    parts, width = children(space), sum(choice_counts(space))
-    if isinstance(mask, tuple) and isinstance(space, spaces.Tuple) and len(mask) == len(parts):
+    parts, counts = children(space), choice_counts(space)
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        parts = parts or dict(enumerate(map(spaces.Discrete, counts)))
+        if len(mask) != len(parts):
+            raise ValueError(f"got {len(mask)} parts in place of {len(parts)}")
         mask = dict(enumerate(mask))
     if isinstance(mask, dict):
-        if unknown := mask.keys() - parts.keys():
-            raise ValueError(f"the action has no part {sorted(unknown)[0]!r}")
+        if unknown := [key for key in mask if key not in parts]:
+            raise ValueError(f"the action has no part {unknown[0]!r}")
         return np.concatenate([_flat(part, mask.get(key)) for key, part in parts.items()])
-    return np.ones(width, bool) if mask is None else np.reshape(mask, width)
+    return np.ones(sum(counts), bool) if mask is None else np.reshape(mask, sum(counts))
 
 
 def require_masks(env: VecEnv) -> None:

@@ -14,12 +14,14 @@ from tensordict.nn.probabilistic import interaction_type
 from tensordict.utils import NestedKey
 from torch import Tensor
 from torch import distributions as D
+from torchrl.data import Unbounded
+from torchrl.envs import TensorDictPrimer
 
 from pg_plugins.functional.actions import Product, ScaledBeta
 from pg_plugins.functional.distributions import squashed_log_prob
 from pg_plugins.functional.surrogates import sampled_entropy
 from pg_plugins.sb3 import context
-from pg_plugins.sb3.context import ACTION_MASK, MEMORY, STEP_INDEX, Context, is_recurrent
+from pg_plugins.sb3.context import ACTION_MASK, IS_INIT, MEMORY, STEP_INDEX, Context, is_recurrent
 from pg_plugins.sb3.native import TorchRLPolicy
 
 
@@ -40,6 +42,12 @@ class _View(TensorDictModule):
         in_keys = [*observation_keys(policy.observation_space), *also]
         super().__init__(policy, in_keys, [*out_keys, *memory])
 
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        """The transform that makes a TorchRL env carry the policy's memory from step to step."""
+        blank = context.blank_memory(self.module, 1) if is_recurrent(self.module) else {}
+        specs = {key: Unbounded(blank[key].shape[1:]) for key in MEMORY if blank}
+        return TensorDictPrimer(specs, expand_specs=True)
+
     def _observations(self, batch: TensorDictBase) -> tuple[PyTorchObs, torch.Size]:
         """The observations as rows, and the shape that their leading axes had."""
         observation: Any = batch["observation"]
@@ -55,8 +63,22 @@ class _View(TensorDictModule):
         """The batch's masks and memory, as rows. Memory that it lacks is blank."""
         keys, blank = context.context_keys(self.module), {}
         if is_recurrent(self.module):
+            if MEMORY[0] not in batch and IS_INIT in batch and not batch[IS_INIT].all():
+                raise ValueError(
+                    "The policy's memory is missing in the middle of an episode. Add the "
+                    "transform `actor.make_tensordict_primer()` to the env."
+                )
             keys, blank = (*keys, STEP_INDEX), context.blank_memory(self.module, shape.numel())
         return blank | {key: _rows(batch[key], shape) for key in keys if key in batch}
+
+    def _sequences(self, batch: TensorDictBase, shape: torch.Size) -> Context:
+        """`_context`. With no index, a row follows the one before if it took over its memory."""
+        given = self._context(batch, shape)
+        if IS_INIT not in given or STEP_INDEX in given or ("next", MEMORY[0]) not in batch:
+            return given
+        handed_on = _rows(batch["next", MEMORY[0]], shape).roll(1, 0)
+        breaks = (given[MEMORY[0]] != handed_on).flatten(1).any(1)
+        return {**given, STEP_INDEX: (1 + breaks).cumsum(0)}
 
     def _step(self, batch: TensorDictBase, deterministic: bool) -> list[Tensor]:
         """Actions, values and log-probabilities. Any new memory is written into the batch."""
@@ -102,7 +124,8 @@ class ActorView(_View):
 
     It samples, unless TorchRL's exploration type says otherwise. Actions are not clipped. A policy
     with masks or memory also reads the keys of :mod:`pg_plugins.sb3.context`, and writes its new
-    memory under ``"next"``.
+    memory under ``"next"``. Give the env :meth:`make_tensordict_primer` to carry it. A loss then
+    differentiates through every run of consecutive steps in its batch.
     """
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
@@ -117,7 +140,7 @@ class ActorView(_View):
     def get_dist(self, tensordict: TensorDictBase) -> D.Distribution:
         """A new torch distribution of flat actions, which later calls leave alone."""
         observations, shape = self._observations(tensordict)
-        given = self._context(tensordict, shape)
+        given = self._sequences(tensordict, shape)
         return as_torch(context.distribution(self.module, observations, given), shape)
 
     def evaluate_with(
@@ -125,7 +148,7 @@ class ActorView(_View):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Log-probabilities, entropies and the critic's values, by ``evaluate_actions``."""
         policy, (observations, shape) = self.module, self._observations(batch)
-        actions, given = policy_actions(policy, _rows(action, shape)), self._context(batch, shape)
+        actions, given = policy_actions(policy, _rows(action, shape)), self._sequences(batch, shape)
         values, log_prob, entropy = context.evaluate(policy, observations, given, actions)
         if unsquashed is not None:
             log_prob = exact_log_prob(policy, _rows(unsquashed, shape))

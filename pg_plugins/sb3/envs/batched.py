@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +24,17 @@ def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 def copy_row(batch: Any, index: int) -> Any:
     """Return one env's observation from a batch."""
     return map_arrays(lambda array: array[index].copy(), batch)
+
+
+def each_mask(batch: Any, count: int) -> list[Any]:
+    """Each env's action mask, from a batch of them. A part that is None stays so."""
+
+    def row(part: Any, index: int) -> Any:
+        if part is not None and len(part) != count:
+            raise ValueError(f"Expected action masks for {count} envs, got {len(part)}.")
+        return None if part is None else part[index]
+
+    return [map_arrays(partial(row, index=index), batch) for index in range(count)]
 
 
 class BatchedVecEnv(VecEnv):
@@ -66,7 +78,7 @@ class BatchedVecEnv(VecEnv):
         self._require_all(indices)
         result = getattr(self._owner(method_name), method_name)(*args, **kwargs)
         if method_name == "action_masks":  # a batch, like the observations
-            return [copy_row(map_arrays(np.asarray, result), env) for env in range(self.num_envs)]
+            return each_mask(result, self.num_envs)
         return [result] * self.num_envs
 
     def env_is_wrapped(

@@ -14,6 +14,9 @@ class PlainVecEnv(VecEnvWrapper):
         self.codec = SpaceCodec(venv.observation_space, venv.action_space)
         super().__init__(venv, self.codec.observation_space, self.codec.action_space)
 
+    def __reduce__(self) -> tuple[type, tuple[VecEnv]]:
+        return type(self), (self.venv,)  # SB3's wrappers hold what cannot be copied.
+
     def reset(self) -> VecEnvObs:
         return self.codec.encode(self.venv.reset())
 

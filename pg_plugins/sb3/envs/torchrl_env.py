@@ -11,25 +11,37 @@ from torchrl import data
 from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.libs.gym import terminal_obs_reader
 
-from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row
+from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
 
 # What StepCounter, RewardSum and InitTracker add to the observation spec is not for the policy.
 _BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
+_MASK = "action_mask"
 
 
 class TorchRLVecEnv(BatchedVecEnv):
-    """A single-agent ``EnvBase`` of any batch size. One-hot actions are given as indices."""
+    """A single-agent ``EnvBase`` of any batch size. One-hot actions are given as indices.
+
+    Several actions make a Dict. An ``"action_mask"`` entry is the env's ``action_masks()``.
+    """
 
     def __init__(self, env: EnvBase) -> None:
         num_envs = env.batch_size.numel()
-        one_of_each = len(env.action_keys) == len(env.reward_keys) == 1
-        if not one_of_each or env.full_reward_spec[env.reward_key].shape.numel() != num_envs:
+        rewards = [env.full_reward_spec[key].shape.numel() for key in env.reward_keys]
+        if rewards != [num_envs]:
             raise ValueError(
-                "A TorchRL env needs one action and one scalar reward; this one has the actions "
-                f"{env.action_keys} and the rewards {env.full_reward_spec}"
+                "A TorchRL env needs one scalar reward; this one has the rewards "
+                f"{env.full_reward_spec}"
             )
-        self._action_spec = env.full_action_spec_unbatched[env.action_key]
-        self._entries = _to_space(env.observation_spec_unbatched, _BOOKKEEPING | _info_keys(env))
+        # The action is the innermost entry that holds all of its parts.
+        self._action_key: tuple[str, ...] = ()
+        self._action_spec = env.full_action_spec_unbatched
+        while isinstance(self._action_spec, data.Composite) and len(self._action_spec) == 1:
+            [(key, self._action_spec)] = self._action_spec.items()
+            self._action_key += (key,)
+        observed = env.observation_spec_unbatched
+        self._has_masks = _MASK in observed
+        hidden = _BOOKKEEPING | _info_keys(env)
+        self._entries = _to_space(observed, hidden | {_MASK}) or _to_space(observed, hidden)
         self._lone = list(self._entries) == ["observation"]
         observation_space = self._entries["observation"] if self._lone else self._entries
         super().__init__(env, num_envs, observation_space, _to_action_space(self._action_spec))
@@ -46,7 +58,7 @@ class TorchRLVecEnv(BatchedVecEnv):
 
     @torch.no_grad()
     def step_wait(self) -> VecEnvStepReturn:
-        self._state.set(self.env.action_key, self._action_tensor())
+        self._write_action(self._action_key, self._action_spec, self._actions)
         outcome = self.env.step(self._state)
         after = outcome["next"]
         # Read before the reset, which may write into the same tensors.
@@ -64,14 +76,26 @@ class TorchRLVecEnv(BatchedVecEnv):
             observations = self._observe(self._state)
         return observations, rewards.astype(np.float32), dones, infos
 
-    def _action_tensor(self) -> torch.Tensor:
-        spec = self._action_spec
-        action = torch.tensor(self._actions, device=spec.device)
+    def action_masks(self) -> Any:
+        masks = self._state[_MASK]
+        masks = masks.to_dict() if isinstance(masks, TensorDictBase) else masks
+        return map_arrays(lambda mask: self._read(mask, (-1,)), masks)
+
+    def _owner(self, name: str) -> Any:
+        return self if name == "action_masks" and self._has_masks else self.env
+
+    def _write_action(self, key: tuple[str, ...], spec: Any, actions: Any) -> None:
+        """``actions`` has one for each env."""
+        if isinstance(spec, data.Composite):
+            for name, part in spec.items():
+                self._write_action((*key, name), part, [action[name] for action in actions])
+            return
+        action = torch.as_tensor(np.array(actions), device=spec.device)
         if isinstance(spec, data.OneHot):
             sizes = spec.nvec if isinstance(spec, data.MultiOneHot) else [spec.n]
             columns = action.reshape(-1, len(sizes)).long().unbind(-1)
             action = torch.cat(list(map(torch.nn.functional.one_hot, columns, sizes)), dim=-1)
-        return action.to(spec.dtype).reshape(self.env.batch_size + spec.shape)
+        self._state.set(key, action.to(spec.dtype).reshape(self.env.batch_size + spec.shape))
 
     def _observe(self, state: TensorDictBase) -> Any:
         observations = self._read_entry(state, self._entries)
@@ -121,4 +145,6 @@ def _to_space(spec: data.TensorSpec, hidden: set[str] = _BOOKKEEPING) -> Any:
 
 
 def _to_action_space(spec: data.TensorSpec) -> spaces.Space:
+    if isinstance(spec, data.Composite):
+        return spaces.Dict({key: _to_action_space(part) for key, part in spec.items()})
     return _to_space(spec.to_categorical_spec() if isinstance(spec, data.OneHot) else spec)
