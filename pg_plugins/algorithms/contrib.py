@@ -55,9 +55,10 @@ class MaskablePPO(PPO):
         seed: int | None = None,
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        use_masking: bool = True,
         **options: Any,
     ) -> None:
-        options.setdefault("use_masking", True)
         super().__init__(**_arguments(locals()))
 
     def _check_settings(self) -> None:

@@ -162,7 +162,7 @@ class Reading(BaseCallback):
 
     def _on_step(self):
         read = [self.locals[name] for name in self.names]
-        self.seen.append([np.array(x, dtype=float) for x in read])
+        self.seen.append([np.asarray(x).astype(float) for x in read])
         return True
 
 

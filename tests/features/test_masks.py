@@ -57,6 +57,7 @@ class Batched(VectorEnv):
 
     def __init__(self, inner):
         self.inner, self.num_envs, self.metadata = inner, inner.num_envs, inner.metadata
+        self.observation_space, self.action_space = inner.observation_space, inner.action_space
         self.single_observation_space = inner.single_observation_space
         self.single_action_space = inner.single_action_space
         self.reset, self.step = inner.reset, inner.step
