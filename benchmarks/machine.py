@@ -60,8 +60,9 @@ def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, floa
 
 
 def matmul_rate(size: int = 1024) -> float:
-    """Float32 operations per second in a large product: the best of torch's and NumPy's tries."""
+    """Float32 operations per second in a large product: the best of MKL, NumPy and oneDNN."""
     matrix = torch.rand(size, size)
-    products = (partial(matmul, x, x) for x in (matrix, matrix.numpy()))
+    products = [partial(matmul, x, x) for x in (matrix, matrix.numpy())]
+    products.append(partial(torch.ops.aten.mkldnn_linear, *[matrix.to_mkldnn()] * 2))
     tries = (timeit.repeat(product, number=1, repeat=5) for product in products)
     return 2 * size**3 / min(map(min, tries))

@@ -11,7 +11,7 @@ from typing import Any
 from optuna import Trial
 
 import pg_plugins
-from pg_plugins.evaluation import EvalCallback, _InEnv
+from pg_plugins.evaluation import EvalCallback, InEnv
 
 # The Zoo's name -> class name.
 NAMES = {
@@ -56,7 +56,7 @@ def _mask_replays(module: Any) -> None:
     algorithms, create = module.ALGOS, module.create_test_env
 
     def loader(algorithm: Any, env: Any) -> Any:
-        return SimpleNamespace(load=lambda *a, **k: _InEnv(algorithm.load(*a, **k), env, True))
+        return SimpleNamespace(load=lambda *a, **k: InEnv(algorithm.load(*a, **k), env, True))
 
     def create_test_env(*args: Any, **kwargs: Any) -> Any:
         env = create(*args, **kwargs)

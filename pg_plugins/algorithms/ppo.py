@@ -31,6 +31,7 @@ class PPO(Algorithm):
     Args:
         kl_penalty: Use PPO-Penalty in place of clipping, with this weight on the KL divergence.
         kl_penalty_target: After each update, double or halve that weight to approach this KL.
+        recompute_advantages: Estimate them afresh before each epoch (Andrychowicz et al., 2021).
         options: See :class:`pg_plugins.sb3.base.Algorithm`.
     """
 
@@ -70,11 +71,13 @@ class PPO(Algorithm):
         *,
         kl_penalty: float | None = None,
         kl_penalty_target: float | None = None,
+        recompute_advantages: bool = False,
         **options: Any,
     ) -> None:
         self.batch_size, self.n_epochs, self.target_kl = batch_size, n_epochs, target_kl
         self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
         self.kl_penalty, self.kl_penalty_target = kl_penalty, kl_penalty_target
+        self.recompute_advantages = recompute_advantages
         super().__init__(
             policy,
             env,
@@ -142,6 +145,9 @@ class PPO(Algorithm):
         minibatches = Minibatches(step, rollout, self.batch_size)
         with step.updating(self.batch_size or rollout.buffer.rewards.size):
             for epoch in range(self.n_epochs):
+                if epoch and self.recompute_advantages:
+                    self._estimate_again(rollout)
+                    minibatches = Minibatches(step, rollout, self.batch_size)
                 kls = []
                 for stats in minibatches:
                     history.append(stats)

@@ -20,11 +20,11 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins.sb3.advantages import Advantages
 from pg_plugins.sb3.checkpoints import Checkpointing
 from pg_plugins.sb3.devices import is_quicker_on_cpu
 from pg_plugins.sb3.envs import EnvAdapting
 from pg_plugins.sb3.extensions import Variance
-from pg_plugins.sb3.fast_path import FastPath
 from pg_plugins.sb3.features import extensions_of
 from pg_plugins.sb3.heads import Family
 from pg_plugins.sb3.inspection import set_mode
@@ -38,7 +38,7 @@ _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Mult
 _BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "grad_norm"}
 
 
-class Algorithm(EnvAdapting, FastPath, Checkpointing):
+class Algorithm(EnvAdapting, Advantages, Checkpointing):
     """An algorithm is a constructor, `_loss`, `_update` and perhaps `_estimator`.
 
     Every algorithm takes the keyword arguments here. Those that are not Stable-Baselines3's:

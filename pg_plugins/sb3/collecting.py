@@ -143,8 +143,9 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
             calls = self._policy_calls()
             calls.check()
         given = carrying.latest(self._last_episode_starts) if carrying else ()
-        last_values = calls.values(*calls.parts(self._last_obs), *given)
-        self._estimate(recording.finish(calls, with_values), last_values, horizon)
+        last_inputs = *calls.parts(self._last_obs), *given
+        last_values = calls.values(*last_inputs)
+        self._estimate(recording.finish(calls, with_values, last_inputs), last_values, horizon)
         if not silent:
             if not watched:  # what SB3's last step leaves in `locals`
                 obs_tensor = obs_as_tensor(recording.latest_observation(), self.device)

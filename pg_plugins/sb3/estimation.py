@@ -9,6 +9,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins.estimators import GAE, KStepTD, MonteCarlo
 from pg_plugins.sb3.policy_calls import SCRATCH
 from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, padded_size
 from pg_plugins.tracing import Traced
@@ -33,7 +34,7 @@ class Estimation:
         terminated = more["done"].copy()
         for at, value in rollout.truncations.items():
             next_values[at], terminated[at] = value, False
-        inputs = rollout.observations() | more
+        inputs = (rollout.observations() if self._reads_observations() else {}) | more
         inputs["action"], inputs["action_log_prob"] = buffer.actions, buffer.log_probs
         inputs["state_value"], inputs["next", "state_value"] = buffer.values, next_values
         inputs["terminated"] = terminated
@@ -46,6 +47,10 @@ class Estimation:
             inputs[MASK][steps:] = False
         advantages, returns = self._call(inputs)
         buffer.advantages, buffer.returns = advantages[:steps], returns[:steps]
+
+    def _reads_observations(self) -> bool:
+        stock = type(self.estimator) in (GAE, KStepTD, MonteCarlo)
+        return not stock or vars(self.estimator).get("baseline") not in (None, "mean", "value")
 
     def _call(self, inputs: Arrays) -> list[np.ndarray]:
         self.latest = self._guard.alongside(self._estimate, tuple(inputs))

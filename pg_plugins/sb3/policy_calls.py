@@ -70,23 +70,29 @@ class PolicyCalls:
         traced = self.latest_prediction = self._mode if deterministic else self._sample
         return self._with_noise(traced, observation, self.actor_keys, given)
 
-    def values(self, *parts: np.ndarray) -> np.ndarray:
-        return self._values.unchecked(*parts)[0]
+    def values(self, *rows: np.ndarray) -> np.ndarray:
+        """From the parts of observations, and then any memory."""
+        if len(rows[0]) > _ROWS_AT_ONCE:
+            return self._in_pieces(self._values, rows)[0]
+        return self._values.unchecked(*rows)[0]
 
     def evaluate(self, *rows: np.ndarray) -> Sequence[np.ndarray]:
         """Values and log-probabilities, from observations, context, actions and unsquashed ones."""
-        count = len(rows[0])
-        with threads_for(min(count, _ROWS_AT_ONCE) * self._size):
-            if count <= _ROWS_AT_ONCE:
-                return self._evaluate.unchecked(*rows)
-            chunks = [
-                self._evaluate.unchecked(*(array[start : start + _ROWS_AT_ONCE] for array in rows))
-                for start in range(0, count, _ROWS_AT_ONCE)
-            ]
-        return [np.concatenate(outputs) for outputs in zip(*chunks, strict=True)]
+        return self._in_pieces(self._evaluate, rows)
 
     def parts(self, observation: Any) -> Sequence[np.ndarray]:
         return _parts(observation, self._keys)
+
+    def _in_pieces(self, traced: Traced, rows: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        count = len(rows[0])
+        with threads_for(min(count, _ROWS_AT_ONCE) * self._size):
+            if count <= _ROWS_AT_ONCE:
+                return traced.unchecked(*rows)
+            pieces = [
+                traced.unchecked(*(array[start : start + _ROWS_AT_ONCE] for array in rows))
+                for start in range(0, count, _ROWS_AT_ONCE)
+            ]
+        return [np.concatenate(outputs) for outputs in zip(*pieces, strict=True)]
 
     def _inspect(self) -> None:
         self.row_wise = self._trace and is_row_wise(self.policy)

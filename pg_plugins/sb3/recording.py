@@ -1,6 +1,7 @@
 """Writes the steps of one rollout into the buffer, and refuses numbers that are not finite."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from pg_plugins.functional.errors import NotFinite
 from pg_plugins.sb3.carrying import Carrying
 from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_stock
-from pg_plugins.sb3.policy_calls import Observation, PolicyCalls
+from pg_plugins.sb3.policy_calls import Given, Observation, PolicyCalls
 from pg_plugins.sb3.predicting import as_batch, is_finite
 from pg_plugins.sb3.rollout import Rollout, flat
 
@@ -38,7 +39,7 @@ class Recording:
         self.masks: list[np.ndarray] = []
         self._transitions: np.ndarray | None = None
         self._unsquashed: list[np.ndarray] = []
-        self._truncations: dict[tuple[int, int], float] = {}
+        self._rollout = Rollout(buffer)
         exact = buffer.actions.dtype in _PLAIN_FLOATS or type(model.action_space) is not spaces.Box
         few = self._n_envs <= _MAX_ENVS_EVALUATED_LATER and not horizon.varies
         self.evaluates_later = (
@@ -87,7 +88,8 @@ class Recording:
                 raise _not_finite("final observation", env, self._model.num_timesteps)
             if self._carrying:
                 parts = [*parts, *self._carrying.latest(np.zeros(1), slice(env, env + 1))]
-            value = self._truncations[self.buffer.pos, env] = calls.values(*parts)[0]
+            at, value = (self.buffer.pos, env), calls.values(*parts)[0]
+            self._rollout.truncations[at], self._rollout.final_inputs[at] = value, parts
             rewards[env] += self._model._bootstrap_factor() * value
 
     def add(
@@ -122,12 +124,12 @@ class Recording:
         buffer.pos = at + 1
         buffer.full = buffer.pos == buffer.buffer_size
 
-    def finish(self, calls: PolicyCalls, has_values: bool) -> Rollout:
+    def finish(self, calls: PolicyCalls, has_values: bool, last_inputs: Given) -> Rollout:
         buffer = self.buffer
         self._horizon.finish(buffer)
         if self._carrying:
             self._carrying.finish(buffer)
-        rollout = Rollout(buffer, truncations=self._truncations)
+        rollout = replace(self._rollout, last_inputs=last_inputs)
         if self.masks:
             rollout.mask = np.stack(self.masks)
             buffer.rewards[~rollout.mask] = 0

@@ -1,6 +1,7 @@
 """A rollout: SB3's buffer, which callbacks may edit, and what that buffer has no place for."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,9 @@ class Rollout:
     extras: Arrays = field(default_factory=dict)  # more entries for the loss
     # Where a time limit ended an episode, and the value of the state that it had reached.
     truncations: dict[tuple[int, int], float] = field(default_factory=dict)
+    # What the critic was given for those states, and for the ones after the last step.
+    final_inputs: dict[tuple[int, int], Sequence[np.ndarray]] = field(default_factory=dict)
+    last_inputs: Sequence[np.ndarray] = ()
     observed: bool = False  # whether the observation normaliser has seen it
 
     def __post_init__(self) -> None:

@@ -64,7 +64,7 @@ _RULES = {
 }
 _SWITCHES = (
     *("normalize_advantage", "normalize_observations", "normalize_rewards"),
-    *("discount_gradient", "trace", "use_masking", "use_sde"),
+    *("discount_gradient", "recompute_advantages", "trace", "use_masking", "use_sde"),
 )
 
 

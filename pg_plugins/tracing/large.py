@@ -11,7 +11,6 @@ from pg_plugins.tracing.builder import Builder, is_channels_last
 
 aten = torch.ops.aten
 
-_LARGE_PRODUCT = 2**22  # multiply-adds
 _LARGE_ACTIVATION = 2**13  # elements
 # Each takes torch one pass through memory, and NumPy several.
 _BACKWARD = ("elu", "leaky_relu", "sigmoid", "silu", "tanh", "threshold")
@@ -24,12 +23,7 @@ def lower(b: Builder, op: Any, like: Any, args: tuple[Any, ...]) -> Tensor | Non
     """The operator's result through torch, or None where NumPy is as good."""
     if op in (aten.mm.default, aten.addmm.default):
         *bias, x, y = args
-        large = like.numel() * len(y) >= _LARGE_PRODUCT and min(*like.shape, len(y)) >= 32
-        if (
-            large
-            and x.dtype == torch.float32
-            and all(part.shape == like.shape[1:] for part in bias)
-        ):
+        if _is_large_product(x, y) and all(part.shape == like.shape[1:] for part in bias):
             return b.call_torch(_product, x, y.t(), *bias or [None], like=like)
     elif op in _ONE_PASS and like.numel() >= _LARGE_ACTIVATION:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
@@ -55,6 +49,14 @@ def channels_last(b: Builder, value: Tensor) -> Tensor:
     if value.is_contiguous(memory_format=torch.channels_last):
         return value
     return b.call_torch(_copy, value, like=value, channels_last=True)
+
+
+def _is_large_product(x: Tensor, y: Tensor) -> bool:
+    """Whether it repays oneDNN's set-up, and the copy that it takes of a transposed `x`."""
+    rows, (inner, columns) = len(x), y.shape
+    least = 2**21 if x.is_contiguous() else 2**24
+    thick = rows >= 8 and inner >= 16 and columns >= 32
+    return x.dtype == torch.float32 and thick and rows * inner * columns >= least
 
 
 def _copy(source: Tensor, out: Tensor) -> None:

@@ -253,7 +253,7 @@ def _log_sum_exp(b: Builder, x: Tensor, dims: Dims) -> Tensor:
         return x
     # NumPy reduces slowly along a short axis, so take that column by column.
     columns = x.split(1, axes[0]) if len(axes) == 1 and x.shape[axes[0]] <= 8 else ()
-    if len(columns) == 2:
+    if len(columns) == 2 and x.numel() <= 512:  # one call, but slow for each element
         return b.map(np.logaddexp, *columns)
     if columns and x.numel() > 16 * len(columns):
         peak = reduce(partial(b.map, kernels.maximum), columns)

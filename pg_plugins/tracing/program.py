@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from pg_plugins.tracing.builder import Builder, Step, storage, tensors_in
+from pg_plugins.tracing.threads import one_thread
+
+_THREADED_PRODUCT = 2**18  # multiply-adds, above which OpenBLAS may share out a product
 
 
 class Program:
@@ -39,18 +42,30 @@ class Program:
         # Torch overflows and divides by zero in silence. NumPy keeps that choice in the context.
         self._context = Context()
         self._context.run(np.seterr, all="ignore")
+        self._run = _run_on_one_blas_thread if any(map(_wakes_blas_threads, steps)) else _run
 
     def run(self) -> list[Any]:
-        return self._context.run(self._run, self._calls)
+        return self._context.run(self._run, self._calls, self._outputs)
 
     def rerun(self, last_input: np.ndarray) -> list[Any]:
         self._last_input[...] = last_input
-        return self._context.run(self._run, self._second_stage)
+        return self._context.run(self._run, self._second_stage, self._outputs)
 
-    def _run(self, calls: Sequence[Any]) -> list[Any]:
-        for call in calls:
-            call()
-        return [output() for output in self._outputs]
+
+def _run(calls: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    for call in calls:
+        call()
+    return [output() for output in outputs]
+
+
+def _wakes_blas_threads(step: Step) -> bool:
+    is_product = step.function in (np.ndarray.dot, np.matmul)
+    return is_product and step.outs[0].numel() * step.args[0].shape[-1] > _THREADED_PRODUCT
+
+
+def _run_on_one_blas_thread(calls: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    with one_thread(torch_too=False):
+        return _run(calls, outputs)
 
 
 def _same(value: Any) -> Any:

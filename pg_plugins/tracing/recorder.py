@@ -59,6 +59,7 @@ class Recorder(TorchDispatchMode):
             torch.set_rng_state(self._random_state)
         for tensor, backup in reversed(self._backups):
             tensor.data.copy_(backup)
+        self._values.clear()  # or they would outlive the call until the garbage collector runs
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -96,7 +97,8 @@ class Recorder(TorchDispatchMode):
         self._drew |= Tag.nondeterministic_seeded in op.tags
         try:
             result = op(*args, **kwargs)
-            if op is aten.unsafe_split.Tensor:  # Recurrent cells then change each part in place.
+            if op is aten.unsafe_split.Tensor and not self.failure:
+                # Recurrent cells go on to change each part in place.
                 result = [part.clone() for part in result]
         except Exception:
             self.failure = self.failure or Untraceable("an operator raises an error")
@@ -241,7 +243,7 @@ class _PythonCalls(TorchFunctionMode):
         name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
         if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
             recorder.failure = recorder.failure or Untraceable(_READS_DATA)
-        if func is torch.lstm and len(args[0]) == 1:
+        if func is torch.lstm and len(args[0]) == 1 and not recorder.failure:
             # For one step, preparing the fused kernel takes ten times as long as the arithmetic.
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
                 return func(*args, **kwargs)

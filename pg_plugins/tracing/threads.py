@@ -1,4 +1,8 @@
-"""Keeps small computations on one thread, where a pool would cost more than it saves."""
+"""Keeps small computations on one thread, where a pool would cost more than it saves.
+
+Large ones get torch's pool alone. NumPy's BLAS has a pool of its own, and since the idle threads of
+each spin, using both in turn can be ten times as slow.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,9 +22,9 @@ def _blas_libraries() -> list[LibController]:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Run torch and NumPy's BLAS on one thread, then restore the user's settings."""
-    pools = [(torch.set_num_threads, torch.get_num_threads())]
+def one_thread(*, torch_too: bool = True) -> Iterator[None]:
+    """Run NumPy's BLAS, and torch too, on one thread. Then restore the user's settings."""
+    pools = [(torch.set_num_threads, torch.get_num_threads())] if torch_too else []
     pools += [(blas.set_num_threads, blas.num_threads) for blas in _blas_libraries()]
     pools = [(resize, size) for resize, size in pools if size > 1]
     for resize, _ in pools:
@@ -33,5 +37,5 @@ def one_thread() -> Iterator[None]:
 
 
 def threads_for(work: int) -> AbstractContextManager[None]:
-    """`one_thread` if a pass of `work` multiply-adds is too small to share out."""
-    return one_thread() if work in _CONTENDED else _UNLIMITED
+    """No threads for a pass of `work` multiply-adds that is too small to share; else torch's."""
+    return _UNLIMITED if work < _CONTENDED.start else one_thread(torch_too=work in _CONTENDED)

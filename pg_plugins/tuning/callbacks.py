@@ -14,7 +14,7 @@ from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.envs import vectorized
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED
-from pg_plugins.sb3.envs.quick_copies import quicken_copies
+from pg_plugins.sb3.envs.quick_step import quicken_step
 
 
 class CurveCallback(BaseCallback):
@@ -38,7 +38,7 @@ class CurveCallback(BaseCallback):
         super().__init__()
         self.curve: list[float] = []
         self._env = env if isinstance(env, VecEnv) else vectorized([env])
-        quicken_copies(self._env)
+        quicken_step(self._env)
         self._evaluations, self._episodes, self._seed = evaluations, episodes, seed
         self._seconds, self._on_point = seconds, on_point
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
-from pg_plugins.tracing import Traced, builder
+from pg_plugins.tracing import Traced, builder, threads_for
 from tests.tracing.compare import batches, check, eager, with_gradients
 
 
@@ -72,3 +73,21 @@ def test_work_too_large_to_record_runs_eagerly(monkeypatch):
     monkeypatch.setattr(builder, "MAX_BYTES", 1000)
     traced = check(lambda x: [x.exp() * 2], batches(100), replayed=False)
     assert traced.status == "eager: it is too large to record"
+
+
+def test_large_work_has_torchs_threads_and_not_numpys_as_well():
+    def counts():
+        blas = {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+        return torch.get_num_threads(), blas
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with threadpool_limits(2, "blas"):
+            with threads_for(10**9):
+                during = counts()
+            assert during[0] == 2
+            assert 1 in during[1]
+            assert counts() == (2, {2})
+    finally:
+        torch.set_num_threads(threads)

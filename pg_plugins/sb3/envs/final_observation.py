@@ -4,7 +4,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from pg_plugins._final_copies import copy_final_observations, copy_in_worker
-from pg_plugins.sb3.envs.quick_copies import quicken_copies
+from pg_plugins.sb3.envs.quick_step import quicken_step
 
 _HOOK = "_copy_final_observations"
 
@@ -12,7 +12,7 @@ _HOOK = "_copy_final_observations"
 def protect_final_observations(venv: VecEnv) -> None:
     """Make SB3's own VecEnv under ``venv``, if there is one, report true terminal observations."""
     base = venv.unwrapped
-    if isinstance(base, DummyVecEnv) and not quicken_copies(base):  # which copies them itself
+    if isinstance(base, DummyVecEnv) and not quicken_step(base):  # which copies them itself
         for single in base.envs:
             copy_final_observations(single)
     elif type(base) is SubprocVecEnv and not (base.closed or base.waiting):

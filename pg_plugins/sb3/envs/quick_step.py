@@ -15,7 +15,7 @@ _IMMUTABLE = frozenset(
 _STOCK_STEP = DummyVecEnv.step_wait
 
 
-def quicken_copies(venv: VecEnv) -> bool:
+def quicken_step(venv: VecEnv) -> bool:
     """Replace the step of the DummyVecEnv under `venv`, if it has the stock one, and say if so."""
     base = venv.unwrapped
     if type(base).step_wait is _STOCK_STEP:

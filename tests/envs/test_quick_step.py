@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from pg_plugins.sb3.envs.quick_copies import quicken_copies
+from pg_plugins.sb3.envs.quick_step import quicken_step
 from tests.tasks import Noise
 
 
@@ -23,7 +23,7 @@ class Reusing(gym.Wrapper):
 
 def test_steps_are_the_stock_ones_and_later_steps_leave_them_alone():
     stock, quick = DummyVecEnv([Reusing] * 2), DummyVecEnv([Reusing] * 2)
-    quicken_copies(quick)
+    quicken_step(quick)
     histories = []
     for env in (stock, quick):
         env.seed(0)
