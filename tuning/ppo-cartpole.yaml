@@ -1,6 +1,22 @@
-# Most settings reach CartPole's ceiling of 500, so score how soon they get there.
 algo: ppo
 env: CartPole-v1
-steps: 20_000
-trials: 40
+steps: 40_000
+n_envs: 8
+normalize_observations: true
+learning_rate: {end: 0}
+
+trials: 32
+seeds: 2
 objective: auc
+episodes: 5
+finalists: 3
+finalist_seeds: 3
+space:
+  one_minus_gamma: {low: 0.005, high: 0.05, log: true}
+  policy_kwargs.net_arch: [[64], [64, 64]]
+  learning_rate.start: {low: 5e-4, high: 1e-2, log: true}
+  log2_n_steps: {low: 4, high: 7}
+  log2_batch_size: {low: 7, high: 8}
+  n_epochs: {low: 4, high: 12}
+  recompute_advantages: [false, true]
+  ent_coef: [0.0, 0.001, 0.01]

@@ -38,10 +38,13 @@ class SearchSpace:
         fixed, own = dict(flattened(base.arguments)), dict(flattened(given))
         self._defaults: dict[str, Any] = _policy_defaults(str(full.policy)) | full.arguments
         self._defaults["n_envs"] = base.n_envs
+        stock = completed(replace(base, arguments={}), observations).arguments
+        self._defaults |= {f"{name}.start": value for name, value in stock.items()}  # of a schedule
         _check_names([*map(setting_of, own)], fixed)
 
         taken = {*fixed, *map(setting_of, own)}
         taken |= {n for key in taken if fixed.get(key, 1) for n in SUPERSEDES.get(key, ())}
+        taken |= {name.removesuffix(".start") for name in taken}
         continuous = any(isinstance(part, spaces.Box) for _, part in leaves(actions))
         if not continuous or fixed.get("distribution") == "beta":
             taken.add("policy_kwargs.log_std_init")

@@ -197,3 +197,12 @@ def test_the_ready_studies_are_valid(path):
     space, env = Tasks(given, Envs(given.settings, None), None).inspect()
     assert env == given.settings.env
     assert space.default_params.keys() == space.distributions.keys()
+
+
+def test_the_start_of_a_schedule_is_searched_from_the_default_rate():
+    ranges = {"learning_rate.start": {"low": 1e-4, "high": 1e-2}}
+    space = search_space("ppo", gym.make("CartPole-v1"), ranges, learning_rate={"end": 0})
+    assert "learning_rate" not in space.distributions
+    assert space.defaults().arguments["learning_rate"] == {"start": 3e-4, "end": 0}
+    chosen = space.settings(space.default_params | {"learning_rate.start": 0.002})
+    assert chosen.arguments["learning_rate"] == {"start": 0.002, "end": 0}

@@ -1,0 +1,22 @@
+algo: ppo
+env: Acrobot-v1
+steps: 60_000
+n_envs: 8
+normalize_observations: true
+learning_rate: {end: 0}
+
+trials: 32
+seeds: 2
+objective: auc
+episodes: 5
+finalists: 3
+finalist_seeds: 3
+space:
+  one_minus_gamma: {low: 0.003, high: 0.03, log: true}
+  policy_kwargs.net_arch: [[64], [64, 64]]
+  learning_rate.start: {low: 5e-4, high: 1e-2, log: true}
+  log2_n_steps: {low: 4, high: 7}
+  log2_batch_size: {low: 7, high: 8}
+  n_epochs: {low: 4, high: 12}
+  recompute_advantages: [false, true]
+  ent_coef: [0.0, 0.001, 0.01]
