@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HOME = ROOT / "docs/index.md"  # The site's, which only includes the README.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {HOME})]
 SCRIPTS = {
     page.name: code
     for page in PAGES
