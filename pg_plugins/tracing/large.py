@@ -24,7 +24,11 @@ def lower(b: Builder, op: Any, like: Any, args: tuple[Any, ...]) -> Tensor | Non
     if op in (aten.mm.default, aten.addmm.default):
         *bias, x, y = args
         if _is_large_product(x, y) and all(part.shape == like.shape[1:] for part in bias):
-            return b.call_torch(_product, x, y.t(), *bias or [None], like=like)
+            # oneDNN falls back on a far slower loop for weights with gaps or repeats in memory.
+            weight = y.t() if y.is_contiguous() else b.contiguous(y.t())
+            return b.call_torch(
+                _product, x, weight, b.contiguous(*bias) if bias else None, like=like
+            )
     elif op in _ONE_PASS and like.numel() >= _LARGE_ACTIVATION:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if all(tensor.dtype == like.dtype for tensor in tensors):
@@ -64,9 +68,8 @@ def _copy(source: Tensor, out: Tensor) -> None:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    if (
-        torch.backends.mkldnn.is_available()
-    ):  # Unlike MKL, oneDNN is at full speed on any maker's CPU.
+    # Unlike MKL, oneDNN is at full speed on any maker's CPU.
+    if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
         out.copy_(torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
     else:
         out.copy_(torch.nn.functional.linear(x, weight, bias))

@@ -91,3 +91,27 @@ def test_large_work_has_torchs_threads_and_not_numpys_as_well():
             assert counts() == (2, {2})
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda w: w[:, :160], lambda w: w[:, ::2].T, lambda w: w[0, :160].expand(160, 160)],
+    ids=["sliced", "strided", "expanded"],
+)
+def test_onednn_gets_dense_operands_since_it_crawls_on_others(view, monkeypatch):
+    def product(x, weight, bias, *_):
+        dense.append(bias.is_contiguous() and (weight.is_contiguous() or weight.T.is_contiguous()))
+        return nn.functional.linear(x, weight, bias)
+
+    dense, weight = [], torch.randn(160, 320) / 100
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", product)
+    check(lambda x: [torch.addmm(weight[:, 0], x, view(weight))], batches(200, 160), [weight])
+    assert set(dense) == {True}
+
+
+def test_onednn_is_not_used_once_it_is_turned_off(monkeypatch):
+    weight = torch.randn(160, 160) / 100
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    check(lambda x: [x @ weight], batches(200, 160), [weight])
