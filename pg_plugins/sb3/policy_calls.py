@@ -70,6 +70,10 @@ class PolicyCalls:
         traced = self.latest_prediction = self._mode if deterministic else self._sample
         return self._with_noise(traced, observation, self.actor_keys, given)
 
+    def offer_distribution(self, observation: Observation) -> None:
+        """Leave the policy's latest distribution as one call on `observation` would."""
+        self.policy.action_dist.distribution = _OnDemand(self, observation, ())  # type: ignore[assignment]
+
     def values(self, *rows: np.ndarray) -> np.ndarray:
         """From the parts of observations, and then any memory."""
         if len(rows[0]) > _ROWS_AT_ONCE:

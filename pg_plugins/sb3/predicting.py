@@ -13,7 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.sb3.context import is_recurrent
 from pg_plugins.sb3.envs.batched import map_arrays
-from pg_plugins.sb3.inspection import is_stock
+from pg_plugins.sb3.inspection import is_row_wise, is_stock
 from pg_plugins.sb3.policy_calls import Observation
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Each size of batch has a trace, with memory for all its results. Larger ones are split.
 _MAX_TRACED_BYTES = 2**20
+_MAX_TRACED_ROWS = 1024  # The results of small observations take far more memory than they do.
 
 
 def predict(
@@ -51,15 +52,17 @@ def predict(
     if calls.context_keys or action_masks is not None:
         given = _memory(model, len(part), state, episode_start) if is_recurrent(policy) else []
         given += _masks(model, len(part), action_masks, is_batch)
-    too_large = size > _MAX_TRACED_BYTES and len(part) > 1
-    splits = too_large and deterministic and calls.row_wise and not given
+    too_large = len(part) > (1 if size > _MAX_TRACED_BYTES else _MAX_TRACED_ROWS)
+    splits = too_large and deterministic and not given and model.trace and is_row_wise(policy)
     if (too_large and not splits) or not is_stock(policy, "predict"):
         masks = {} if action_masks is None else {"action_masks": given[-1]}
         return model.policy.predict(observation, state, episode_start, deterministic, **masks)
 
     if splits:
-        pieces = _pieces(batch, len(part), max(len(part) * _MAX_TRACED_BYTES // size, 1))
+        rows = min(max(len(part) * _MAX_TRACED_BYTES // size, 1), _MAX_TRACED_ROWS)
+        pieces = _pieces(batch, len(part), rows)
         actions, memory = np.concatenate([calls.predict(x, (), True)[0] for x in pieces]), []
+        calls.offer_distribution(batch)
     else:
         actions, *memory = calls.predict(batch, given, deterministic)
     if not is_finite(actions):

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 from pg_plugins import PPO
 from pg_plugins.sb3 import predicting
 from pg_plugins.sb3.devices import is_quicker_on_cpu
+from pg_plugins.tracing import builder
 from tests.tasks import build
 
 
@@ -48,3 +49,29 @@ def test_auto_keeps_a_small_network_on_the_cpu_beside_a_gpu(monkeypatch):
 )
 def test_wide_networks_on_large_batches_and_images_are_not_small(observations, settings, on_cpu):
     assert is_quicker_on_cpu(build(PPO, observations, **settings)) == on_cpu
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_no_trace_keeps_memory_for_a_long_batch_of_small_observations(deterministic, monkeypatch):
+    model = PPO("MlpPolicy", "CartPole-v1")
+    monkeypatch.setattr(builder, "MAX_BYTES", 4 * 2**20)
+    model.predict(np.zeros(4, np.float32))
+    model.predict(np.zeros((20_000, 4), np.float32), deterministic=deterministic)
+    assert model.fast_path["predict"] == "traced"
+
+
+def test_a_split_batch_leaves_the_distribution_of_all_its_rows(monkeypatch):
+    model = PPO("MlpPolicy", "CartPole-v1")
+    monkeypatch.setattr(predicting, "_MAX_TRACED_BYTES", 1000)
+    model.predict(np.zeros((301, 4), np.float32), deterministic=True)
+    assert model.policy.action_dist.distribution.probs.shape == (301, 2)
+
+
+def test_a_batch_is_not_split_once_a_hook_mixes_its_rows(monkeypatch):
+    model = PPO("MlpPolicy", "Pendulum-v1", seed=0)
+    monkeypatch.setattr(predicting, "_MAX_TRACED_BYTES", 1000)
+    batch = np.linspace(-1, 1, 903, dtype=np.float32).reshape(301, 3)
+    model.predict(batch[0])
+    model.policy.action_net.register_forward_hook(lambda module, inputs, x: x - x.mean(0))
+    results = [each.predict(batch, deterministic=True)[0] for each in (model, model.policy)]
+    np.testing.assert_allclose(*results, atol=1e-6)
