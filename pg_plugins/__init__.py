@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         MaskablePPO,
         RecurrentPPO,
     )
+    from pg_plugins.presets import preset as preset
 
 __version__ = "0.1.0"
 __all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]
@@ -26,8 +27,10 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `pg-plugins --help` does not wait for torch.
     if name in __all__:
         return getattr(import_module("pg_plugins.algorithms"), name)
+    if name == "preset":
+        return import_module("pg_plugins.presets").preset
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *__all__])
+    return sorted([*globals(), *__all__, "preset"])

@@ -21,6 +21,10 @@ def make_env(settings: Settings, **kwargs: Any) -> gym.Env:
         raise ValueError(f"cannot make the env {settings.env!r}: {error}") from error
 
 
+def make_envs(settings: Settings) -> VecEnv:
+    return vectorized([make_env(settings) for _ in range(settings.n_envs)])
+
+
 def vectorized(envs: list[gym.Env]) -> VecEnv:
     """The envs side by side in this process, with episode statistics."""
     makers = [_maker(Monitor(env)) for env in envs]

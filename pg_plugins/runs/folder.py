@@ -11,8 +11,8 @@ from pg_plugins.runs.settings import Settings, read_config
 DEFAULT_PARENT = Path("runs")
 BEST_SETTINGS = "best.yaml"  # In a study's folder, these are the settings of model.zip.
 
-# Names the ways in which a saved run's settings differ from those of the run at hand.
-Comparison = Callable[[Settings], list[str]]
+# Names the ways in which a folder's saved settings differ from those of the run at hand.
+Comparison = Callable[["RunFolder", Settings], list[str]]
 
 
 class RunFolder:
@@ -20,6 +20,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model.zip"
         self.settings = path / "settings.yaml"
+        self.command = path / "command.yaml"  # What was asked for, if presets gave the rest.
         self.log = path / "progress.csv"
         self.curve = path / "curve.png"
         self.result = path / "result.yaml"  # Written last: it marks the run as finished.
@@ -39,10 +40,17 @@ class RunFolder:
     def _check_free(self, differences: Comparison) -> None:
         advice = "Choose another folder with --out"
         if (saved := self.saved_settings()) is None:
-            for file in (self.model, self.settings, self.log, self.curve, self.result):
+            for file in (
+                self.model,
+                self.settings,
+                self.command,
+                self.log,
+                self.curve,
+                self.result,
+            ):
                 if file.exists():
                     raise ValueError(f"{file} would be overwritten. {advice}")
-        elif found := differences(saved):
+        elif found := differences(self, saved):
             raise ValueError(f"{self.path} holds a run whose {'; '.join(found)}. {advice}")
         elif self.result.exists():
             raise ValueError(f"{self.path} holds a finished run. {advice}")

@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
@@ -23,11 +24,17 @@ class Recorder(BaseCallback):
     passive = True
 
     def __init__(
-        self, folder: RunFolder, settings: Settings, log: RunLog, bar: tqdm, stop: StopRequest
+        self,
+        folder: RunFolder,
+        settings: Settings,
+        command: dict[str, Any] | None,
+        log: RunLog,
+        bar: tqdm,
+        stop: StopRequest,
     ) -> None:
         super().__init__()
         self._folder, self._settings, self._log = folder, settings, log
-        self._bar, self._stop = bar, stop
+        self._command, self._bar, self._stop = command, bar, stop
         self._updated_step = 0  # Where the latest finished update left the model.
         self._saved_step = 0
         self._saved_time = -math.inf  # The first update is saved, so a bad folder shows early.
@@ -72,6 +79,9 @@ class Recorder(BaseCallback):
         if not self._folder.settings.exists():
             with writing(self._folder.settings) as file:
                 file.write(dump_yaml(self._settings.to_data()).encode())
+            if self._command is not None:
+                with writing(self._folder.command) as file:
+                    file.write(dump_yaml(self._command).encode())
         self._log.save()
         self.model.save(self._folder.model)
         self._saved_step, self._saved_time = self._updated_step, time.monotonic()

@@ -73,6 +73,11 @@ class Settings:
         arguments = data.pop("arguments")
         return data | arguments
 
+    def only(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The data under `keys`, as `from_data` understood it."""
+        data = self.to_data()
+        return {key: data[key] for key in keys}
+
     def differences(self, other: Self) -> list[str]:
         """Phrases such as "gamma is 0.9, not 0.99". The device may change in mid-run."""
         ours, theirs = self.to_data(), other.to_data()
@@ -90,6 +95,11 @@ RUN_KEYS = tuple(f.name for f in fields(Settings) if f.name != "arguments")
 
 def read_settings(config: Path | None, overrides: Iterable[tuple[str, Any]] = ()) -> Settings:
     """The settings in the file `config`, changed by (dotted key, value) pairs in turn."""
+    return Settings.from_data(read_data(config, overrides))
+
+
+def read_data(config: Path | None, overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Just what the file and the overrides say, unchecked and with no defaults."""
     overrides = list(overrides)
     data = read_config(config) if config else {}
     # Gymnasium imports the module in "module:Env-v0", and a file must not get code run.
@@ -100,7 +110,7 @@ def read_settings(config: Path | None, overrides: Iterable[tuple[str, Any]] = ()
         )
     for key, value in overrides:
         data = assigned(data, key.split("."), value)
-    return Settings.from_data(data)
+    return data
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -3,48 +3,79 @@
 import secrets
 import sys
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from pg_plugins.runs.curve import draw_curve
-from pg_plugins.runs.envs import make_env, vectorized
+from pg_plugins.runs.envs import make_env, make_envs
 from pg_plugins.runs.evaluation import Score, evaluate
 from pg_plugins.runs.folder import RunFolder, default_folder
 from pg_plugins.runs.interrupts import Interrupted, StopRequest, deferred_signals
 from pg_plugins.runs.log import RunLog
 from pg_plugins.runs.models import build_model, completed, load_model
 from pg_plugins.runs.recorder import Recorder
-from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.settings import Settings, read_config
 from pg_plugins.runs.yaml_data import dump_yaml
 from pg_plugins.sb3.checkpoints.files import writing
 
 
-def train(settings: Settings, out: Path | None = None) -> tuple[RunFolder, Score]:
+@dataclass(frozen=True)
+class Request:
+    """What the user gave, where the other settings come from a preset, which may change."""
+
+    given: dict[str, Any]
+    note: str  # Shown when a run starts.
+
+    @property
+    def command(self) -> dict[str, Any]:
+        """What tells this request from another. The seed is compared with the saved one."""
+        return {key: value for key, value in self.given.items() if key not in ("seed", "device")}
+
+
+def train(
+    settings: Settings, out: Path | None = None, request: Request | None = None
+) -> tuple[RunFolder, Score]:
     """Train in `out`, resuming the run there if it was stopped, and score the model."""
-    with closing(vectorized([make_env(settings) for _ in range(settings.n_envs)])) as env:
-        settings = completed(settings, env.observation_space)
+    with closing(make_env(settings)) as sample:
+        observations = sample.observation_space
 
-        def differences(saved: Settings) -> list[str]:
-            return completed(saved, env.observation_space).differences(_seeded(settings, saved))
+    def wanted(folder: RunFolder, saved: Settings | None) -> Settings:
+        own = _as_started(settings, saved, folder, request) if saved and request else settings
+        return completed(_seeded(own, saved), observations)
 
-        claim = (
-            RunFolder(out).claimed(differences) if out else default_folder(settings, differences)
-        )
-        with claim as folder:
-            settings = _seeded(settings, folder.saved_settings())
-            model = _starting_model(folder, settings, env)
+    def differences(folder: RunFolder, saved: Settings) -> list[str]:
+        return completed(saved, observations).differences(wanted(folder, saved))
+
+    claim = RunFolder(out).claimed(differences) if out else default_folder(settings, differences)
+    with claim as folder:
+        run = wanted(folder, folder.saved_settings())
+        if request and not folder.settings.exists():
+            print(request.note, file=sys.stderr)
+        with closing(make_envs(run)) as env:
+            model = _starting_model(folder, run, env)
             with deferred_signals() as stop:
-                _learn(model, folder, settings, stop)
-            if stop.signal_number:
-                raise Interrupted(_what_is_kept(folder, model.num_timesteps), stop.signal_number)
-            score = evaluate(folder.model, settings)
-            with writing(folder.result) as file:
-                file.write(dump_yaml({"steps": model.num_timesteps} | asdict(score)).encode())
+                _learn(model, folder, run, request.command if request else None, stop)
+        if stop.signal_number:
+            raise Interrupted(_what_is_kept(folder, model.num_timesteps), stop.signal_number)
+        score = evaluate(folder.model, run)
+        with writing(folder.result) as file:
+            file.write(dump_yaml({"steps": model.num_timesteps} | asdict(score)).encode())
     return folder, score
+
+
+def _as_started(
+    settings: Settings, saved: Settings, folder: RunFolder, request: Request
+) -> Settings:
+    """The command that started a run means that run's settings, whatever the presets are now."""
+    if not folder.command.exists() or read_config(folder.command) != request.command:
+        return settings
+    device = {"device": settings.arguments.get("device", "auto")}
+    return replace(saved, seed=settings.seed, arguments=saved.arguments | device)
 
 
 def _seeded(settings: Settings, saved: Settings | None) -> Settings:
@@ -64,7 +95,11 @@ def _starting_model(folder: RunFolder, settings: Settings, env: VecEnv) -> OnPol
 
 
 def _learn(
-    model: OnPolicyAlgorithm, folder: RunFolder, settings: Settings, stop: StopRequest
+    model: OnPolicyAlgorithm,
+    folder: RunFolder,
+    settings: Settings,
+    command: dict[str, Any] | None,
+    stop: StopRequest,
 ) -> None:
     start = model.num_timesteps
     log = RunLog(folder.log, start)
@@ -82,7 +117,7 @@ def _learn(
             # Without a reset, SB3 adds the steps so far to the total, so schedules carry on.
             model.learn(
                 settings.steps - start,
-                Recorder(folder, settings, log, bar, stop),
+                Recorder(folder, settings, command, log, bar, stop),
                 log_interval=None,  # type: ignore[arg-type]
                 reset_num_timesteps=start == 0,
             )

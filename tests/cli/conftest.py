@@ -1,10 +1,18 @@
 import pytest
 
 from pg_plugins.cli import main
+from pg_plugins.presets import catalog
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
+def presets(tmp_path_factory, monkeypatch):
+    """An empty folder in place of the shipped presets."""
+    monkeypatch.setattr(catalog, "FOLDER", tmp_path_factory.mktemp("presets"))
+    return catalog.FOLDER
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, presets):
     """Runs the command in an empty folder, checks its status and returns what it printed."""
     monkeypatch.chdir(tmp_path)
 

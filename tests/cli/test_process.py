@@ -14,7 +14,7 @@ from tests.cli.helpers import TINY, log_column, logged_steps
 
 PROGRAM = [sys.executable, "-m", "pg_plugins"]
 RUN = Path("run")
-TRAIN = ["train", *TINY, "--env", "CartPole-v1", "--out", str(RUN)]
+TRAIN = ["train", *TINY, "--env", "CartPole-v1", "--no-preset", "--out", str(RUN)]
 
 
 @contextmanager

@@ -1,0 +1,39 @@
+"""Held-out seeds, and runs that are kept as JSON so that a measurement can be continued."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pg_plugins.tuning.folder import write
+from pg_plugins.tuning.plan import EVALUATION_OFFSET
+
+Job = dict[str, Any]  # A function's keyword arguments, as plain data.
+
+
+def held_out_seeds(count: int) -> list[int]:
+    """As in a study, each run owns a block of env seeds. These lie far below the studies'."""
+    return [2 * EVALUATION_OFFSET * (i + 1) for i in range(count)]
+
+
+def results(function: Callable[..., Any], jobs: list[Job], out: Path, workers: int) -> list[Any]:
+    """The jobs start in order. One with a result in `out` is not run again."""
+    out.mkdir(parents=True, exist_ok=True)
+    run = partial(_kept, function, out)
+    if workers == 1:
+        return list(map(run, jobs))
+    with ProcessPoolExecutor(workers) as pool:
+        return list(pool.map(run, jobs))
+
+
+def _kept(function: Callable[..., Any], out: Path, job: Job) -> Any:
+    # The name depends on every setting, so a changed preset is measured afresh.
+    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()[:12]
+    label = "{algo}-{env}-{seed}".format(**job["run"]).replace("/", "_")
+    file = out / f"{function.__name__}-{label}-{digest}.json"
+    if not file.exists():
+        write(file, json.dumps(job | {"result": function(**job)}))
+    return json.loads(file.read_text())["result"]

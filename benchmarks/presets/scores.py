@@ -1,0 +1,80 @@
+"""Each preset's scores on seeds that no study used."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.presets.jobs import held_out_seeds, results
+from benchmarks.timing import header, row
+from pg_plugins.functional.errors import NotFinite
+from pg_plugins.presets import catalog
+from pg_plugins.presets.api import with_preset
+from pg_plugins.runs.models import build_model
+from pg_plugins.runs.settings import Settings, read_config
+from pg_plugins.tuning.callbacks import CurveCallback
+from pg_plugins.tuning.envs import Envs
+from pg_plugins.tuning.plan import EVALUATION_OFFSET
+from pg_plugins.tuning.verdict import Verdict
+
+SOURCES = {"preset": catalog.find, "general": catalog.general, "defaults": None}
+
+
+def settings_from(source: str, given: dict[str, Any]) -> dict[str, Any]:
+    if (choose := SOURCES[source]) is None:
+        return Settings.from_data(given).to_data()
+    settings, match = with_preset(given, choose)
+    if match.name is None:
+        raise ValueError(f"there is no {source} file for {settings.algo} on {settings.env}")
+    return settings.to_data()
+
+
+def curve(run: dict[str, Any], evaluations: int, episodes: int) -> list[float] | None:
+    """Mean returns of deterministic episodes on other envs, or None if the run diverged."""
+    settings = Settings.from_data(run)
+    envs = Envs(settings, None)
+    with envs.for_training(settings.n_envs) as env, envs.for_evaluation(episodes) as own:
+        callback = CurveCallback(own, evaluations, episodes, run["seed"] + EVALUATION_OFFSET)
+        try:
+            build_model(settings, env).learn(settings.steps, callback, log_interval=None)
+        except NotFinite:
+            return None
+    return callback.curve
+
+
+def summary(curves: list[list[float] | None]) -> list[str]:
+    finals = ", ".join("diverged" if c is None else f"{c[-1]:.1f}" for c in curves)
+    if None in curves:  # Leaving those out would flatter the rest.
+        return [finals, *"----"]
+    points = np.array(curves)
+    last = points[:, -1]
+    middle = Verdict.from_scores(last, last).tuned
+    bests = points.mean(0).max(), points.max(1).mean()
+    return [finals, f"{last.mean():.1f}", str(middle), *(f"{best:.1f}" for best in bests)]
+
+
+def scores(
+    pattern: str,
+    out: Path,
+    workers: int,
+    seeds: int | None,
+    steps: int | None,
+    source: str,
+    **scoring: int,
+) -> None:
+    """Score each env's presets on held-out seeds: 5, or 3 for MuJoCo. Others get the same steps."""
+    header(
+        *("Preset", "Settings", "Steps", "Final, by seed", "Mean", "Interquartile mean [95%]"),
+        *("Best of the mean curve", "Mean of each seed's best"),
+    )
+    for file in sorted(catalog.FOLDER.glob("*.yaml")):
+        data = read_config(file)
+        if "env" not in data or not re.search(pattern, file.stem):
+            continue
+        given = {"algo": data["algo"], "env": data["env"], "steps": steps or data["steps"]}
+        run = settings_from(source, given)
+        count = seeds or (3 if "mujoco" in str(gym.spec(data["env"]).entry_point) else 5)
+        jobs = [{"run": run | {"seed": seed}} | scoring for seed in held_out_seeds(count)]
+        row([file.stem, source, f"{run['steps']:,}", *summary(results(curve, jobs, out, workers))])

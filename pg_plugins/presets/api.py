@@ -1,0 +1,90 @@
+"""Presets as the settings of a run, and as the arguments of a constructor."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from pg_plugins.presets.catalog import Match, Task, find
+from pg_plugins.presets.fitting import fitted, merged
+from pg_plugins.runs.envs import make_env, make_envs
+from pg_plugins.runs.models import algorithm_class, completed, constructor_arguments
+from pg_plugins.runs.settings import RUN_KEYS, Settings
+from pg_plugins.sb3.envs import as_vec_env
+
+
+def with_preset(
+    given: dict[str, Any], choose: Callable[[str, Task], Match] = find
+) -> tuple[Settings, Match]:
+    """The run that the plain data `given` describes, with a preset for what it leaves open."""
+    asked = Settings.from_data(given)
+    task = _task(asked)
+    match, given = choose(asked.algo, task), asked.only(given)
+    return Settings.from_data(merged(fitted(match.data, given, task), given)), match
+
+
+@dataclass(frozen=True)
+class Preset:
+    """How to train: `algorithm(policy, envs, **arguments).learn(steps)`, with `n_envs` envs."""
+
+    name: str | None  # None if no preset suits the env, so that the defaults apply.
+    algorithm: Any
+    policy: Any
+    arguments: dict[str, Any]
+    n_envs: int
+    steps: int
+    _envs: Callable[[], Any] = field(repr=False, compare=False)
+
+    def build(self) -> Any:
+        """A new, untrained model."""
+        return self.algorithm(self.policy, self._envs(), **self.arguments)
+
+
+def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
+    """The tuned settings of an algorithm, given by name or as a class, for an env.
+
+    Args:
+        env: A Gymnasium id, of which `build` makes `n_envs` copies, or any env or vector env that
+            the algorithms take, which is used as it is.
+        changes: Arguments of the constructor, `policy` or `steps`. With an id, also `n_envs` or
+            `env_kwargs`.
+    """
+    policy = changes.pop("policy", None)
+    run = {key: changes.pop(key) for key in RUN_KEYS if key in changes and key != "seed"}
+    if not isinstance(env, str):
+        n_envs = 1 if isinstance(env, gym.Env) else as_vec_env(env).num_envs
+        if run.setdefault("n_envs", n_envs) != n_envs or "env_kwargs" in run:
+            raise ValueError("n_envs and env_kwargs cannot change an env object: pass an env id")
+    asked = Settings.from_data(
+        run | {"algo": _name_of(algo), "env": env if isinstance(env, str) else ""}
+    )
+    task = _task(asked) if isinstance(env, str) else Task.of(env)
+    match, run = find(asked.algo, task), asked.only([*run, "algo", "env"])
+    tuned = Settings.from_data(fitted(match.data, run | changes | {"policy": policy}, task) | run)
+    return Preset(
+        match.name,
+        algo if isinstance(algo, type) else algorithm_class(tuned),
+        policy or completed(tuned, task.observations).policy,
+        merged(constructor_arguments(tuned), changes),
+        tuned.n_envs,
+        tuned.steps,
+        partial(make_envs, tuned) if isinstance(env, str) else lambda: env,
+    )
+
+
+def _task(settings: Settings) -> Task:
+    with closing(make_env(settings)) as env:
+        return Task.of(env)
+
+
+def _name_of(algo: str | type) -> str:
+    """A subclass has the presets of the algorithm that it extends."""
+    if not isinstance(algo, type):
+        return algo
+    for base in algo.__mro__:
+        if base.__module__.startswith("pg_plugins.algorithms"):
+            return base.__name__
+    raise ValueError(f"presets are for the algorithms of pg_plugins, not {algo!r}")

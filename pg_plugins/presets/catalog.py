@@ -1,0 +1,91 @@
+"""The preset files, and which of them suits an env."""
+
+import re
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.envs.registration import parse_env_id
+from gymnasium.vector import VectorEnv
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from pg_plugins.runs.settings import read_config
+from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs.structure import leaves
+
+FOLDER = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the choice of a preset depends on."""
+
+    env_id: str | None
+    observations: spaces.Space
+    actions: spaces.Space
+
+    @classmethod
+    def of(cls, env: Any) -> "Task":
+        spaced = env if isinstance(env, gym.Env) else as_vec_env(env)
+        return cls(_id_of(env), spaced.observation_space, spaced.action_space)
+
+
+@dataclass(frozen=True)
+class Match:
+    name: str | None  # None where the algorithm's defaults apply.
+    data: dict[str, Any]
+    note: str
+
+
+def file_of(algo: str, env_id: str) -> Path:
+    return FOLDER / f"{algo}-{parse_env_id(env_id)[1].lower()}.yaml"
+
+
+def find(algo: str, task: Task) -> Match:
+    """The env's own preset, or else the general one for its actions, or else nothing."""
+    return _own(algo, task) or general(algo, task)
+
+
+def general(algo: str, task: Task) -> Match:
+    continuous = any(isinstance(part, spaces.Box) for _, part in leaves(task.actions))
+    file = FOLDER / f"{algo}-{'continuous' if continuous else 'discrete'}.yaml"
+    # Rates and rollouts that suit a small MLP can ruin a convolutional network, or fill the memory.
+    if file.exists() and not any(is_image_space(part) for _, part in leaves(task.observations)):
+        return Match(file.stem, read_config(file), f"Using the general preset {file.stem}")
+    return Match(None, {}, f"No preset for {algo} suits this env: using the algorithm's defaults")
+
+
+def _own(algo: str, task: Task) -> Match | None:
+    if task.env_id is None or not (file := file_of(algo, task.env_id)).exists():
+        return None
+    data = read_config(file)
+    tuned_on = data.get("env")
+    if tuned_on is None or parse_env_id(tuned_on)[:2] != parse_env_id(task.env_id)[:2]:
+        return None
+    # Arguments and wrappers can make another task of an env, which its spaces then show.
+    try:
+        with closing(gym.make(tuned_on)) as original:
+            if _shapes(Task.of(original)) != _shapes(task):
+                return None
+    except gym.error.Error:  # This Gymnasium lacks that version, or its simulator.
+        return None
+    return Match(file.stem, data, f"Using the preset {file.stem}, tuned on {tuned_on}")
+
+
+def _shapes(task: Task) -> list[tuple[Any, ...]]:
+    return [(type(s), s.shape, getattr(s, "n", None)) for s in (task.observations, task.actions)]
+
+
+def _id_of(env: Any) -> str | None:
+    if isinstance(env, gym.Env | VectorEnv):
+        spec = env.unwrapped.spec
+        return spec.id if spec else None
+    if isinstance(env, VecEnv) and isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+        # A subprocess may be unable to send the spec, but an env's text ends with "<id>>".
+        found = re.search(r"<\w+<([\w/.:-]+)>>", env.env_method("__str__", indices=0)[0])
+        return found[1] if found else None
+    return None
