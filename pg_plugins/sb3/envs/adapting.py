@@ -19,7 +19,6 @@ from pg_plugins.sb3.envs.codec import SpaceCodec, sb3_takes_actions, sb3_takes_o
 from pg_plugins.sb3.envs.final_observation import protect_final_observations
 from pg_plugins.sb3.envs.gymnasium_vector import from_vector_env
 from pg_plugins.sb3.envs.plain import PlainVecEnv
-from pg_plugins.sb3.envs.quick_step import quicken_step
 from pg_plugins.sb3.envs.structure import is_nested
 from pg_plugins.sb3.envs.torchrl_env import TorchRLVecEnv
 
@@ -134,8 +133,6 @@ class EnvAdapting(BaseAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        if isinstance(self.env, VecEnv):
-            quicken_step(self.env)  # A copy of an env has the stock step again.
         resets = reset_num_timesteps or self._last_obs is None
         result = super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar

@@ -19,24 +19,32 @@ def quicken_step(venv: VecEnv) -> bool:
     """Replace the step of the DummyVecEnv under `venv`, if it has the stock one, and say if so."""
     base = venv.unwrapped
     if type(base).step_wait is _STOCK_STEP and "step_wait" not in vars(base):
-        vars(base).update(step_wait=partial(_step_wait, base), __getstate__=partial(_state, base))
-    return getattr(base.step_wait, "func", None) is _step_wait
+        vars(base).update(step_wait=partial(_step_wait, base), __reduce_ex__=partial(_reduce, base))
+    return _is_ours(base.step_wait)
 
 
-def _state(venv: Any) -> Any:
-    """What copies and pickles get: not our methods, which in a shallow copy would step `venv`."""
-    state = type(venv).__getstate__(venv)
-    if not isinstance(state, dict):
-        return state
-    ours = (_step_wait, _state)
-    return {k: x for k, x in state.items() if not (type(x) is partial and x.func in ours)}
+def _reduce(venv: Any, protocol: Any) -> tuple[Any, ...]:
+    """A copy gets a quick step of its own. A shallow one would otherwise step the original."""
+    make, arguments, *rest = venv.__class__.__reduce_ex__(venv, protocol)
+    if rest and isinstance(rest[0], dict):
+        rest[0] = {name: x for name, x in rest[0].items() if not _is_ours(x)}
+    return _rebuild, (make, arguments), *rest
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value) is partial and value.func in (_step_wait, _reduce)
+
+
+def _rebuild(make: Any, arguments: Any) -> VecEnv:
+    quicken_step(venv := make(*arguments))
+    return venv
 
 
 def _step_wait(venv: Any) -> VecEnvStepReturn:
     if (kind := type(venv)).step_wait is not _STOCK_STEP:  # patched since
         return kind.step_wait(venv)
     actions, rewards, dones, infos = venv.actions, venv.buf_rews, venv.buf_dones, []
-    array = venv.buf_obs.get(None) if kind is DummyVecEnv else None  # type: ignore[call-overload]
+    array = venv.buf_obs.get(None) if kind is DummyVecEnv else None
     for index, env in enumerate(venv.envs):
         observation, rewards[index], terminated, truncated, info = env.step(actions[index])
         venv.buf_infos[index], dones[index] = info, terminated or truncated
