@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ _READS_DATA = "Python reads the values of a tensor"
 # These hand a tensor's values to Python without running an operator.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_ONEDNN_SWITCH = Lock()  # It is global: two threads that overlap would leave it off.
 
 
 class Recorder(TorchDispatchMode):
@@ -195,6 +197,9 @@ class Recorder(TorchDispatchMode):
         random = Tag.nondeterministic_seeded in op.tags
         if not random and all(map(b.is_constant, tensors_in(values))):
             return [b.constant(tensor.detach(), tensor.dtype) for tensor in tensors_in(result)]
+        if random and name.endswith("_like"):
+            # The draws fill memory in order, so the model for them must be laid out as it was here.
+            values = (b.adopt(torch.empty_like(result)), *values[1:])
         made = self._through_torch(op, values, kwargs, result, has_effect=random)
         b.sources[identity(made[0])] = (name, values)
         return made
@@ -245,7 +250,7 @@ class _PythonCalls(TorchFunctionMode):
             recorder.failure = recorder.failure or Untraceable(_READS_DATA)
         if func is torch.lstm and len(args[0]) == 1 and not recorder.failure:
             # For one step, preparing the fused kernel takes ten times as long as the arithmetic.
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            with _ONEDNN_SWITCH, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
                 return func(*args, **kwargs)
         if func is not torch.nn.functional.one_hot or recorder.failure:
             return func(*args, **kwargs)

@@ -1,5 +1,9 @@
 """Networks large enough for a replay to use torch's kernels and another layout in memory."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -115,3 +119,26 @@ def test_onednn_is_not_used_once_it_is_turned_off(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
     check(lambda x: [x @ weight], batches(200, 160), [weight])
+
+
+def test_threads_that_record_an_lstm_together_leave_onednn_on(monkeypatch):
+    flags, inside, overlaps = torch.backends.mkldnn.flags, [], []
+
+    @contextmanager
+    def lingering(**settings):
+        with flags(**settings):
+            inside.append(None)
+            time.sleep(0.02)
+            overlaps.append(len(inside) > 1)
+            yield
+            inside.pop()
+
+    def record(lstm):
+        Traced(lambda x: lstm(x)[:1], [lstm])(np.zeros((1, 1, 2), np.float32))
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    monkeypatch.setattr(torch.backends.mkldnn, "flags", lingering)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(record, [nn.LSTM(2, 2), nn.LSTM(2, 2)]))
+    assert set(overlaps) == {False}
+    assert torch.backends.mkldnn.enabled

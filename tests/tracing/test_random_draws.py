@@ -101,3 +101,23 @@ def test_a_generator_of_the_users_own(name):
     traced = Traced(network, [network])
     for arrays, result in zip(calls, expected, strict=True):
         assert_same(traced(*arrays), result)
+
+
+IMAGE_DRAWS = {
+    "randn_like": torch.randn_like,
+    "rand_like": torch.rand_like,
+    "rand_like, by pixel": lambda x: torch.rand_like(x.flatten(2).mT),
+    "randint_like": lambda x: torch.randint_like(x, 9),
+    "bernoulli": lambda x: x.sigmoid().bernoulli(),
+    "bernoulli_": lambda x: torch.empty_like(x).bernoulli_(x.sigmoid()),
+    "normal": lambda x: torch.normal(x, x.exp()),
+    "poisson": lambda x: torch.poisson(x.exp()),
+    "gamma": lambda x: torch._standard_gamma(x.exp()),
+}
+
+
+@pytest.mark.parametrize("name", IMAGE_DRAWS)
+def test_a_draw_does_not_follow_the_order_in_which_a_replay_keeps_images(name):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(3, 4, 3)
+    check(lambda x: [IMAGE_DRAWS[name](layer(x))], batches(2, 3, 6, 5), [layer])
