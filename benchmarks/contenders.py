@@ -66,6 +66,8 @@ def _learning(agent: Any, callback: Any) -> Work:
 
 
 def _stepping(env: Any) -> Work:
+    if not isinstance(env, VectorEnv):  # as in our models, so that this is a true floor
+        import_module("pg_plugins.sb3.envs.quick_step").quicken_step(env)
     env.reset()
     space = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
     space.seed(0)

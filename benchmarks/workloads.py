@@ -9,7 +9,6 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.utils import LinearSchedule
 from torch import Tensor, nn
 
 from benchmarks import envs
@@ -73,8 +72,7 @@ _ZOO_CARTPOLE = {
     "n_epochs": 20,
     "gamma": 0.98,
     "gae_lambda": 0.8,
-    "learning_rate": LinearSchedule(1e-3, 0, 1),
-    "clip_range": LinearSchedule(0.2, 0, 1),
+    "learning_rate": 1e-3,  # The zoo anneals it, but each timed turn would be at the end.
 }
 _ZOO_ACROBOT = {"n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94}
 _ZOO_PENDULUM = {
@@ -188,4 +186,9 @@ def _large() -> list[Workload]:
 
 def _recurrent() -> list[Workload]:
     blind = partial(Workload, "RecurrentPPO", envs.cartpole_without_velocities)
-    return [blind(), blind("zoo", _ZOO_CARTPOLE | {"policy_kwargs": _ZOO_LSTM}, 8, normalize=True)]
+    return [
+        blind(),
+        blind("zoo", _ZOO_CARTPOLE | {"policy_kwargs": _ZOO_LSTM}, 8, normalize=True),
+        Workload("RecurrentPPO", PENDULUM),
+        Workload("RecurrentPPO", CHEETAH),
+    ]

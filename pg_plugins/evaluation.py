@@ -12,7 +12,7 @@ from pg_plugins.sb3.masks import MaskFormat, masks_of, require_masks
 def evaluate_policy(
     model: Any, env: Any, *args: Any, use_masking: bool = True, **kwargs: Any
 ) -> Any:
-    """SB3's, for any supported env. A model or a policy that takes masks is given the env's."""
+    """SB3's, for any supported env. A model or policy that takes masks is given the env's."""
     env = as_vec_env(env)
     model = InEnv(model, env, use_masking)
     return evaluation.evaluate_policy(model, env, *args, **kwargs)

@@ -103,6 +103,7 @@ class PolicyLoss(LossModule):
         """``"loss_objective"`` and any other terms or diagnostics, each of the batch's shape."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The loss terms to add up, beside detached diagnostics."""
         batch = self.with_advantage(tensordict)
         log_prob, entropy, value = self._evaluate(batch)
         terms = self.policy_terms(batch, log_prob, self._advantage(batch))

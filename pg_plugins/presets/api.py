@@ -30,7 +30,7 @@ def with_preset(
 class Preset:
     """How to train: `algorithm(policy, envs, **arguments).learn(steps)`, with `n_envs` envs."""
 
-    name: str | None  # None if no preset suits the env, so that the defaults apply.
+    name: str | None  #: None if no preset suits the env, so that the defaults apply.
     algorithm: Any
     policy: Any
     arguments: dict[str, Any]

@@ -39,7 +39,7 @@ _BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "
 
 
 class Algorithm(EnvAdapting, Advantages, Checkpointing):
-    """An algorithm is a constructor, `_loss`, `_update` and perhaps `_estimator`.
+    """The base of every algorithm. A subclass has a constructor, `_loss` and `_update`.
 
     Every algorithm takes the keyword arguments here. Those that are not Stable-Baselines3's:
 

@@ -30,7 +30,7 @@ class FastPath(Collecting, Parts):
 
     @property
     def fast_path(self) -> dict[str, str]:
-        """For each stage that has run: "traced" or "fused", or else "eager" and the reason."""
+        """Each stage that has run, as "traced" or "fused", or else "eager" and the reason."""
         traces, report = self._current_traces(), {}
         if traces.calls is not None:
             report["act"] = traces.calls.latest.status

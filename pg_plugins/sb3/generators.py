@@ -31,6 +31,7 @@ class OwnGenerators(BaseAlgorithm):
     def save(
         self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
+        """Save as SB3 does. If anything fails, the file that was at `path` stays whole."""
         kept = self._generator_states
         if kept is None or self._drawing:
             self._generator_states = self._marked or self._read_generators()

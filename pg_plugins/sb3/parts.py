@@ -31,10 +31,10 @@ Recipe = tuple[type, dict[str, Any]]
 class Parts(OnPolicyAlgorithm):
     """An algorithm names its loss and its estimator, with the present values of their settings."""
 
-    actor: ActorView
-    critic: CriticView
-    advantage_module: ValueEstimatorBase
-    loss_module: LossModule
+    actor: ActorView  #: The policy as a TorchRL actor.
+    critic: CriticView  #: The policy as a TorchRL critic.
+    advantage_module: ValueEstimatorBase  #: The estimator.
+    loss_module: LossModule  #: The loss.
 
     loss_class: type[LossModule] | None
     loss_kwargs: dict[str, Any]

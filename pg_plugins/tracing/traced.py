@@ -82,7 +82,7 @@ class Traced:
 
     @property
     def status(self) -> str:
-        """The path of the latest call: "traced", or "eager" and the reason."""
+        """The latest call's path, which is "traced", or "eager" and the reason."""
         return "traced" if self._reason is None else f"eager: {self._reason}"
 
     def __call__(self, *arrays: np.ndarray) -> list[Any]:

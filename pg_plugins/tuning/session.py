@@ -37,10 +37,12 @@ _FACTORY = "your-env"  # Stands for a factory's env in the zoo's file.
 
 @dataclass(frozen=True)
 class Result:
+    """What `tune` found: the study, its winner and the verdict on held-out seeds."""
+
     study: optuna.Study
-    best_arguments: dict[str, Any]  # For the algorithm's constructor.
+    best_arguments: dict[str, Any]  #: For the algorithm's constructor.
     best_model: OnPolicyAlgorithm
-    best_settings: Settings  # As in best.yaml, with `n_envs` and the model's seed.
+    best_settings: Settings  #: As in best.yaml, with `n_envs` and the model's seed.
     verdict: Verdict
     folder: StudyFolder
 

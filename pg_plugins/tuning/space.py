@@ -67,7 +67,7 @@ class SearchSpace:
 
     @property
     def default_params(self) -> dict[str, Any]:
-        """For `study.enqueue_trial`: the defaults, or the nearest that the ranges allow."""
+        """The defaults, or the nearest that the ranges allow, for `study.enqueue_trial`."""
         params = {p.name: p.nearest_to_default() for p in self.parameters}
         return {name: param for name, param in params.items() if param is not UNKNOWN}
 
