@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.sb3.base import Algorithm
-from pg_plugins.sb3.minibatches import Minibatches
+from pg_plugins.sb3.rollouts.minibatches import Minibatches
 
 
 class AWRLoss(PolicyLoss):

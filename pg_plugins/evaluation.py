@@ -4,9 +4,9 @@ from typing import Any
 
 from stable_baselines3.common import callbacks, evaluation
 
-from pg_plugins.sb3.context import takes_masks
 from pg_plugins.sb3.envs import as_vec_env
-from pg_plugins.sb3.masks import MaskFormat, masks_of, require_masks
+from pg_plugins.sb3.policies.context import takes_masks
+from pg_plugins.sb3.policies.masks import MaskFormat, masks_of, require_masks
 
 
 def evaluate_policy(

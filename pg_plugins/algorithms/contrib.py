@@ -16,8 +16,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 
 from pg_plugins.algorithms.ppo import PPO
-from pg_plugins.sb3.context import MEMORY, blank_memory, recurrent_states
-from pg_plugins.sb3.memory import RECURRENT_POLICIES
+from pg_plugins.sb3.policies.context import MEMORY, blank_memory, recurrent_states
+from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.settings import BadSetting, require
 
 

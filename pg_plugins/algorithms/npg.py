@@ -12,9 +12,9 @@ from pg_plugins.optim import NaturalGradientStep
 from pg_plugins.optim.backup import Backup
 from pg_plugins.sb3.base import Algorithm
 from pg_plugins.sb3.inspection import set_mode
-from pg_plugins.sb3.minibatches import Minibatches
 from pg_plugins.sb3.parts import Recipe
-from pg_plugins.sb3.rollout import Rollout, as_tensordict
+from pg_plugins.sb3.rollouts.minibatches import Minibatches
+from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
 from pg_plugins.sb3.settings import refuse_arguments, require, require_batches
 
 _LOGGED_AS = {

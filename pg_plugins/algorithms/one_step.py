@@ -2,9 +2,9 @@
 
 from pg_plugins.objectives import PolicyGradientLoss
 from pg_plugins.sb3.base import Algorithm
-from pg_plugins.sb3.minibatches import Minibatches
 from pg_plugins.sb3.parts import Recipe
-from pg_plugins.sb3.rollout import Rollout
+from pg_plugins.sb3.rollouts.minibatches import Minibatches
+from pg_plugins.sb3.rollouts.rollout import Rollout
 
 _LOGGED_AS = {
     "entropy": "entropy_loss",

@@ -11,9 +11,9 @@ from stable_baselines3.common.utils import FloatSchedule
 from pg_plugins.functional.surrogates import adapted_kl_coefficient
 from pg_plugins.objectives import PPOClipLoss, PPOPenaltyLoss
 from pg_plugins.sb3.base import Algorithm
-from pg_plugins.sb3.minibatches import Minibatches
 from pg_plugins.sb3.parts import Recipe
-from pg_plugins.sb3.rollout import Rollout
+from pg_plugins.sb3.rollouts.minibatches import Minibatches
+from pg_plugins.sb3.rollouts.rollout import Rollout
 from pg_plugins.sb3.settings import require, require_batches
 
 _LOGGED_AS = {

@@ -11,9 +11,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from pg_plugins.algorithms.one_step import OneStep
 from pg_plugins.estimators import MonteCarlo
 from pg_plugins.estimators.monte_carlo import Baseline, Weights
-from pg_plugins.sb3.horizons import WholeEpisodes
 from pg_plugins.sb3.parts import Recipe
-from pg_plugins.sb3.rollout import Rollout
+from pg_plugins.sb3.rollouts.horizons import WholeEpisodes
+from pg_plugins.sb3.rollouts.rollout import Rollout
 
 _FIRST_BUFFER_SIZE = 128  # it grows to hold the episodes
 

@@ -1,5 +1,17 @@
-"""The error that tells a diverged run from a mistake in the program."""
+"""Numbers that are not finite."""
+
+import math
+
+import numpy as np
 
 
 class NotFinite(ValueError):
     """A reward, an observation or an update was NaN or infinite. The weights are still good."""
+
+
+def is_finite(array: np.ndarray) -> bool:
+    if array.dtype.kind != "f":
+        return True
+    # Either total is much quicker than NumPy's reductions. If it overflows, look properly.
+    total = sum(array.ravel().tolist()) if array.size <= 32 else np.vdot(array, array)
+    return math.isfinite(total) or bool(np.isfinite(array).all())

@@ -7,12 +7,12 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from pg_plugins.estimators import MonteCarlo, score_norms
-from pg_plugins.sb3.estimation import Estimation
 from pg_plugins.sb3.fast_path import FastPath
-from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_stock, set_mode
-from pg_plugins.sb3.normalization import normalize_rewards
-from pg_plugins.sb3.rollout import Arrays, Rollout, as_tensordict, flat
+from pg_plugins.sb3.rollouts.estimation import Estimation
+from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.rollouts.rewards import normalize_rewards
+from pg_plugins.sb3.rollouts.rollout import Arrays, Rollout, as_tensordict, flat
 
 
 class Advantages(FastPath):

@@ -24,14 +24,14 @@ from pg_plugins.sb3.advantages import Advantages
 from pg_plugins.sb3.checkpoints import Checkpointing
 from pg_plugins.sb3.devices import is_quicker_on_cpu
 from pg_plugins.sb3.envs import EnvAdapting
-from pg_plugins.sb3.extensions import Variance
-from pg_plugins.sb3.features import extensions_of
-from pg_plugins.sb3.heads import Family
 from pg_plugins.sb3.inspection import set_mode
-from pg_plugins.sb3.memory import RECURRENT_POLICIES
-from pg_plugins.sb3.native import TorchRLPolicy
-from pg_plugins.sb3.policies import LinearPolicy, TabularPolicy
-from pg_plugins.sb3.rollout import Rollout, as_tensordict
+from pg_plugins.sb3.policies.extensions import Variance
+from pg_plugins.sb3.policies.features import extensions_of
+from pg_plugins.sb3.policies.heads import Family
+from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
+from pg_plugins.sb3.policies.native import TorchRLPolicy
+from pg_plugins.sb3.policies.simple import LinearPolicy, TabularPolicy
+from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
 from pg_plugins.sb3.settings import check_settings, refuse_arguments
 
 _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -15,17 +15,17 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from pg_plugins.functional.returns import episode_step
-from pg_plugins.sb3.carrying import Carrying
-from pg_plugins.sb3.context import MEMORY, recurrent_states
-from pg_plugins.sb3.features import env_action_space
 from pg_plugins.sb3.generators import OwnGenerators
-from pg_plugins.sb3.horizons import FixedSteps
 from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, set_mode
-from pg_plugins.sb3.masks import MaskFormat
+from pg_plugins.sb3.policies.context import MEMORY, recurrent_states
+from pg_plugins.sb3.policies.features import env_action_space
+from pg_plugins.sb3.policies.masks import MaskFormat
 from pg_plugins.sb3.policy_calls import PolicyCalls
 from pg_plugins.sb3.predicting import env_actions
-from pg_plugins.sb3.recording import Recording
-from pg_plugins.sb3.rollout import Rollout
+from pg_plugins.sb3.rollouts.carrying import Carrying
+from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.rollouts.recording import Recording
+from pg_plugins.sb3.rollouts.rollout import Rollout
 
 
 class Collecting(OwnGenerators, OnPolicyAlgorithm):

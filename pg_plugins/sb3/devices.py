@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from pg_plugins.sb3.envs.structure import leaves
-from pg_plugins.sb3.memory import RECURRENT_POLICIES
-from pg_plugins.sb3.native import TorchRLPolicy
+from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
+from pg_plugins.sb3.policies.native import TorchRLPolicy
 
 # Multiply-adds in one pass over a batch. The CPU finishes this many in about the time that it
 # takes to launch an update's kernels one by one.

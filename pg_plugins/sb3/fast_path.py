@@ -8,11 +8,11 @@ import numpy as np
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.optim import GradientStep, NaturalGradientStep
 from pg_plugins.sb3.collecting import Collecting
-from pg_plugins.sb3.estimation import Estimation
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.parts import Parts
 from pg_plugins.sb3.policy_calls import SCRATCH, PolicyCalls
 from pg_plugins.sb3.predicting import predict
+from pg_plugins.sb3.rollouts.estimation import Estimation
 
 
 @dataclass

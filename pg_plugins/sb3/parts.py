@@ -17,13 +17,13 @@ from torchrl.objectives.value import ValueEstimatorBase
 from pg_plugins.estimators import GAE, MonteCarlo
 from pg_plugins.functional.distributions import parameters
 from pg_plugins.functional.natural_gradient import reached_by
-from pg_plugins.sb3.context import is_recurrent
-from pg_plugins.sb3.extensions import extended
-from pg_plugins.sb3.features import extensions_of
 from pg_plugins.sb3.inspection import set_mode
-from pg_plugins.sb3.native import TorchRLPolicy, blank_observation
+from pg_plugins.sb3.policies.context import is_recurrent
+from pg_plugins.sb3.policies.extensions import extended
+from pg_plugins.sb3.policies.features import extensions_of
+from pg_plugins.sb3.policies.native import TorchRLPolicy, blank_observation
+from pg_plugins.sb3.policies.views import ActorView, CriticView, QView
 from pg_plugins.sb3.settings import BadSetting, require
-from pg_plugins.sb3.views import ActorView, CriticView, QView
 
 Recipe = tuple[type, dict[str, Any]]
 

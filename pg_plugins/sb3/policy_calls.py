@@ -13,9 +13,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, as_tensor, no_grad
 from torch.nn import Conv2d
 
-from pg_plugins.sb3 import context
 from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
-from pg_plugins.sb3.views import exact_log_prob, policy_actions
+from pg_plugins.sb3.policies import context
+from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
 from pg_plugins.tracing import Traced, threads_for
 
 Observation = np.ndarray | dict[str, np.ndarray]

@@ -1,6 +1,5 @@
 """`predict`, through the traced policy."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from operator import itemgetter
@@ -10,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
-from pg_plugins.functional.errors import NotFinite
-from pg_plugins.sb3.context import is_recurrent
+from pg_plugins.functional.errors import NotFinite, is_finite
 from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.inspection import is_row_wise, is_stock
+from pg_plugins.sb3.policies.context import is_recurrent
 from pg_plugins.sb3.policy_calls import Observation
 
 if TYPE_CHECKING:
@@ -112,14 +111,6 @@ def env_actions(policy: ActorCriticPolicy, space: spaces.Space, actions: np.ndar
         return policy.unscale_action(actions)
     # With as many axes as the actions, the bounds take NumPy's quick loop for a single env.
     return np.minimum(np.maximum(actions, space.low[None]), space.high[None])
-
-
-def is_finite(array: np.ndarray) -> bool:
-    if array.dtype.kind != "f":
-        return True
-    # Either total is much quicker than NumPy's reductions. If it overflows, look properly.
-    total = sum(array.ravel().tolist()) if array.size <= 32 else np.vdot(array, array)
-    return math.isfinite(total) or bool(np.isfinite(array).all())
 
 
 def as_batch(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:

@@ -13,7 +13,7 @@ from pg_plugins.runs.models import completed, constructor_arguments
 from pg_plugins.runs.settings import RUN_KEYS, Settings, assigned
 from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.sb3.envs.structure import leaves
-from pg_plugins.sb3.memory import RECURRENT_POLICIES
+from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.tuning.parameters import UNKNOWN, flattened, parameter, setting_of
 from pg_plugins.tuning.ranges import RANGES, SUPERSEDES
 

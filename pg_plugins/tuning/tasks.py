@@ -14,7 +14,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.models import build_model
 from pg_plugins.runs.settings import Settings
-from pg_plugins.sb3.masks import require_masks
+from pg_plugins.sb3.policies.masks import require_masks
 from pg_plugins.tuning.callbacks import CurveCallback, report
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.plan import EVALUATION_OFFSET, Plan, misspelt_keys

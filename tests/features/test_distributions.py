@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from pg_plugins.functional.actions import ScaledBeta, masked_categorical
 from pg_plugins.functional.distributions import kl_divergence, parameters
-from pg_plugins.sb3.heads import ActionHeads
+from pg_plugins.sb3.policies.heads import ActionHeads
 
 close = torch.testing.assert_close
 

@@ -15,7 +15,7 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from pg_plugins.evaluation import EvalCallback, evaluate_policy
-from pg_plugins.sb3.masks import MaskFormat
+from pg_plugins.sb3.policies.masks import MaskFormat
 from tests.features.toys import ACTIONS, ROLLOUT, SMALL, Game, games, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation environment")

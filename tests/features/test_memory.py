@@ -12,7 +12,7 @@ from torch import nn
 
 from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.sequences import Sequences
-from pg_plugins.sb3.memory import PairedGRU
+from pg_plugins.sb3.policies.memory import PairedGRU
 from tests.features.toys import ROLLOUT, SMALL, Game, assert_same_weights, games, tiny
 
 close = torch.testing.assert_close

@@ -8,7 +8,7 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from pg_plugins.sb3.policies import LinearPolicy
+from pg_plugins.sb3.policies.simple import LinearPolicy
 from tests.contract.extractors import with_layer
 from tests.contract.twins import Hooks
 from tests.robustness.models import (

@@ -15,7 +15,7 @@ from torch import distributions as D
 from torchrl.modules import OneHotCategorical
 
 from pg_plugins.functional.distributions import entropy, per_step
-from pg_plugins.sb3.policies import renew_optimizer
+from pg_plugins.sb3.policies.simple import renew_optimizer
 
 
 class TorchRLPolicy(ActorCriticPolicy):

@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from pg_plugins.functional.errors import NotFinite
-from pg_plugins.sb3.carrying import Carrying
-from pg_plugins.sb3.horizons import FixedSteps
+from pg_plugins.functional.errors import NotFinite, is_finite
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policy_calls import Given, Observation, PolicyCalls
-from pg_plugins.sb3.predicting import as_batch, is_finite
-from pg_plugins.sb3.rollout import Rollout, flat
+from pg_plugins.sb3.predicting import as_batch
+from pg_plugins.sb3.rollouts.carrying import Carrying
+from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.rollouts.rollout import Rollout, flat
 
 if TYPE_CHECKING:
     from pg_plugins.sb3.collecting import Collecting

@@ -6,8 +6,14 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins.sb3.context import MEMORY, blank_memory, is_recurrent, recurrent_states, takes_masks
-from pg_plugins.sb3.masks import masks_of, require_masks
+from pg_plugins.sb3.policies.context import (
+    MEMORY,
+    blank_memory,
+    is_recurrent,
+    recurrent_states,
+    takes_masks,
+)
+from pg_plugins.sb3.policies.masks import masks_of, require_masks
 
 if TYPE_CHECKING:
     from pg_plugins.sb3.collecting import Collecting

@@ -20,9 +20,16 @@ from torchrl.envs import TensorDictPrimer
 from pg_plugins.functional.actions import Product, ScaledBeta
 from pg_plugins.functional.distributions import squashed_log_prob
 from pg_plugins.functional.surrogates import sampled_entropy
-from pg_plugins.sb3 import context
-from pg_plugins.sb3.context import ACTION_MASK, IS_INIT, MEMORY, STEP_INDEX, Context, is_recurrent
-from pg_plugins.sb3.native import TorchRLPolicy
+from pg_plugins.sb3.policies import context
+from pg_plugins.sb3.policies.context import (
+    ACTION_MASK,
+    IS_INIT,
+    MEMORY,
+    STEP_INDEX,
+    Context,
+    is_recurrent,
+)
+from pg_plugins.sb3.policies.native import TorchRLPolicy
 
 
 def observation_keys(space: spaces.Space) -> list[NestedKey]:
@@ -123,9 +130,9 @@ class ActorView(_View):
     """Reads ``"observation"``, and writes ``"action"`` and ``"action_log_prob"``.
 
     It samples, unless TorchRL's exploration type says otherwise. Actions are not clipped. A policy
-    with masks or memory also reads the keys of :mod:`pg_plugins.sb3.context`, and writes its new
-    memory under ``"next"``. Give the env :meth:`make_tensordict_primer` to carry it. A loss then
-    differentiates through every run of consecutive steps in its batch.
+    with masks or memory also reads the keys of :mod:`pg_plugins.sb3.policies.context`, and writes
+    its new memory under ``"next"``. Give the env :meth:`make_tensordict_primer` to carry it. A loss
+    then differentiates through every run of consecutive steps in its batch.
     """
 
     def __init__(self, policy: ActorCriticPolicy) -> None:

@@ -1,4 +1,4 @@
-"""Running normalisation of observations, inside the policy, and of rewards."""
+"""Running normalisation of observations, inside the policy."""
 
 from typing import Any
 
@@ -9,8 +9,6 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
-
-from pg_plugins.functional.returns import forward_scan
 
 CLIP = 10.0
 EPSILON = 1e-8
@@ -89,25 +87,3 @@ class Normalized(BaseFeaturesExtractor):
 
     def forward(self, observation: Any) -> Tensor:
         return self.extractor(self.normalizer(observation))
-
-
-def normalize_rewards(
-    state: dict[str, Any],
-    rewards: np.ndarray,
-    starts: np.ndarray,
-    mask: np.ndarray | None,
-    gamma: float,
-) -> np.ndarray:
-    """Divide `[steps, envs]` rewards by the spread of the discounted return so far, and clip them.
-
-    `state` carries that spread, and each env's running return, from rollout to rollout.
-    """
-    moments = state.setdefault("moments", RunningMeanStd())
-    terms, decay = rewards.astype(np.float64), gamma * (starts == 0)
-    if len(carried := state.get("returns", ())) == rewards.shape[1]:
-        terms[0] += decay[0] * carried
-    returns = forward_scan(torch.from_numpy(terms), torch.from_numpy(decay)).numpy()
-    state["returns"] = returns[-1].copy()
-    if len(counted := returns.ravel() if mask is None else returns[mask]):
-        moments.update(counted)
-    return (rewards / np.sqrt(moments.var + EPSILON)).clip(-CLIP, CLIP).astype(np.float32)

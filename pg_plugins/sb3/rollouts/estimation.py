@@ -11,7 +11,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from pg_plugins.estimators import GAE, KStepTD, MonteCarlo
 from pg_plugins.sb3.policy_calls import SCRATCH
-from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, padded_size
+from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, padded_size
 from pg_plugins.tracing import Traced
 
 

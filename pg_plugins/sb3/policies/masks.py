@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from pg_plugins.sb3.envs.batched import each_mask
 from pg_plugins.sb3.envs.structure import children, choice_counts
-from pg_plugins.sb3.heads import CURRENT_MASKS, ActionHeads
+from pg_plugins.sb3.policies.heads import CURRENT_MASKS, ActionHeads
 
 MASKED_METHODS = ("forward", "evaluate_actions", "get_distribution", "_predict", "predict")
 

@@ -20,7 +20,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from pg_plugins.functional.sequences import Sequences
-from pg_plugins.sb3.memory import CURRENT_SEQUENCES
+from pg_plugins.sb3.policies.memory import CURRENT_SEQUENCES
 
 ACTION_MASK, IS_INIT, STEP_INDEX = "action_mask", "is_init", "step_index"
 MEMORY = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf")

@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from tensordict import TensorDict
 from tensordict.utils import NestedKey
 
-from pg_plugins.sb3.context import ACTION_MASK, IS_INIT, MEMORY, STEP_INDEX
+from pg_plugins.sb3.policies.context import ACTION_MASK, IS_INIT, MEMORY, STEP_INDEX
 
 MASK = ("collector", "mask")
 Arrays = dict[NestedKey, np.ndarray]

@@ -8,9 +8,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pg_plugins.optim import GradientStep
 from pg_plugins.optim.gradient_step import Stats
-from pg_plugins.sb3.context import ACTION_MASK
 from pg_plugins.sb3.inspection import is_stock
-from pg_plugins.sb3.rollout import MASK, Arrays, Rollout, padded_size
+from pg_plugins.sb3.policies.context import ACTION_MASK
+from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, padded_size
 
 
 class Minibatches:

@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from pg_plugins.functional.sequences import Sequences
-from pg_plugins.sb3.policies import renew_optimizer
+from pg_plugins.sb3.policies.simple import renew_optimizer
 
 States = tuple[Tensor, ...]
 # How the rows of the call in progress follow each other. With None, each is a step by itself.

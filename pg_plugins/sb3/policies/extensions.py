@@ -15,13 +15,13 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from pg_plugins.sb3.asymmetry import graft_critic, subspace
 from pg_plugins.sb3.envs.structure import leaves
-from pg_plugins.sb3.heads import ActionHeads, Headed, install_heads, with_offset
-from pg_plugins.sb3.masks import MASKED_METHODS, ContribMasked, taking_masks
-from pg_plugins.sb3.memory import Remembering
-from pg_plugins.sb3.normalization import Normalized, ObservationNormalizer
-from pg_plugins.sb3.policies import renew_optimizer
+from pg_plugins.sb3.policies.asymmetry import graft_critic, subspace
+from pg_plugins.sb3.policies.heads import ActionHeads, Headed, install_heads, with_offset
+from pg_plugins.sb3.policies.masks import MASKED_METHODS, ContribMasked, taking_masks
+from pg_plugins.sb3.policies.memory import Remembering
+from pg_plugins.sb3.policies.normalization import Normalized, ObservationNormalizer
+from pg_plugins.sb3.policies.simple import renew_optimizer
 
 Variance = Literal["learned", "fixed", "state"]
 _EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")

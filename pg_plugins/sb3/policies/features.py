@@ -8,9 +8,9 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from pg_plugins.estimators import GAE, QMinusV
-from pg_plugins.sb3.asymmetry import chosen_keys
 from pg_plugins.sb3.envs.structure import choice_counts, is_composite, leaves
-from pg_plugins.sb3.native import TorchRLPolicy
+from pg_plugins.sb3.policies.asymmetry import chosen_keys
+from pg_plugins.sb3.policies.native import TorchRLPolicy
 from pg_plugins.sb3.settings import BadSetting, require
 
 _VARIANCES, _FAMILIES = ("learned", "fixed", "state"), ("gaussian", "beta")

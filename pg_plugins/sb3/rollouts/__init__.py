@@ -1,0 +1,1 @@
+"""A rollout on its way from the collector to an update."""
