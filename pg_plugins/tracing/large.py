@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,6 +53,11 @@ def channels_last(b: Builder, value: Tensor) -> Tensor:
         return b.contiguous(value)
     if value.is_contiguous(memory_format=torch.channels_last):
         return value
+    # Pixels are rearranged more quickly as bytes, before they are cast and scaled.
+    match b.source(value, "div"):
+        case (Tensor() as floats, float(scale)) if cast := b.source(floats, "_to_copy"):
+            if cast[0].dtype == torch.uint8:
+                return b.map(np.divide, b.cast(channels_last(b, cast[0]), value.dtype), scale)
     return b.call_torch(_copy, value, like=value, channels_last=True)
 
 

@@ -68,6 +68,16 @@ def test_convolutional_networks(name, rows):
     assert_replays(convolutional(*IMAGE_LAYERS[name]()), batches(rows, 3, 10, 9))
 
 
+def test_images_given_as_bytes():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x.float() / 3.0
+
+    torch.manual_seed(0)
+    network = nn.Sequential(Scaled(), convolutional(nn.ReLU()))
+    assert_replays(network, batches(4, 3, 10, 9, dtype=np.uint8))
+
+
 def test_a_large_product_in_double_precision_stays_so():
     weight = torch.randn(160, 160, dtype=torch.float64)
     check(lambda x: [x @ weight], batches(200, 160, dtype=np.float64), [weight])
