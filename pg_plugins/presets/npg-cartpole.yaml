@@ -1,0 +1,13 @@
+algo: npg
+env: CartPole-v1
+steps: 50000
+n_envs: 8
+normalize_observations: true
+cg_damping: 0.1710348172442002
+gae_lambda: 0.8909261228373898
+learning_rate: 0.0021799489225903996
+n_steps: 64
+n_critic_updates: 20
+normalize_rewards: true
+gamma: 0.992232182693
+target_kl: 0.008330680216902557
