@@ -7,7 +7,7 @@ policy_kwargs: {net_arch: [64, 64]}
 
 trials: 24
 seeds: 2
-objective: auc
+objective: final  # Long steps learn quickly here, and then unlearn.
 episodes: 5
 finalists: 3
 finalist_seeds: 3

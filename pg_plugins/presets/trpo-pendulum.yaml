@@ -5,13 +5,11 @@ n_envs: 8
 normalize_observations: true
 policy_kwargs:
   activation_fn: ReLU
-  log_std_init: 0.21201031553375416
-cg_damping: 0.045276804508864996
-gae_lambda: 0.8662260183641666
-learning_rate: 0.0033516203099555127
-batch_size: 512
-n_steps: 64
-n_critic_updates: 20
-normalize_rewards: true
-gamma: 0.921761653877
-target_kl: 0.015651889453073983
+  log_std_init: 0.09000349453860756
+cg_damping: 0.21907893162049658
+gae_lambda: 0.9395773133738271
+learning_rate: 0.0005449293848002044
+n_steps: 128
+n_critic_updates: 6
+gamma: 0.959584334401
+target_kl: 0.009273251652710365

@@ -77,3 +77,8 @@ def test_the_story_is_drawn(run):
     sizes = [*SMALL, "--steps", "64", "--evaluations", "2"]
     assert run("story", "reinforce|critic", *sizes, "--image", "s.svg").count("final") == 4
     assert ElementTree.parse("s.svg").getroot().tag.endswith("svg")
+
+
+def test_an_option_is_scored_on_and_off(run):
+    table = run("ablation", "cartpole", *SMALL, "--steps", "64", "--evaluations", "2")
+    assert "| CartPole-v1 | 64 |" in table
