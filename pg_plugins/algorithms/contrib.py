@@ -16,7 +16,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 
 from pg_plugins.algorithms.ppo import PPO
-from pg_plugins.sb3.policies.context import MEMORY, blank_memory, recurrent_states
+from pg_plugins.sb3.policies.context import blank_memory, recurrent_states
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.settings import BadSetting, require
 
@@ -167,8 +167,9 @@ class RecurrentPPO(PPO):
 
     @property
     def _last_lstm_states(self) -> RNNStates:
-        memory = dict(zip(MEMORY, map(self._tensor, self._memory), strict=False))
-        return recurrent_states(memory or blank_memory(self.policy, self.n_envs))
+        if self._memory:
+            return self._as_states(self._memory)
+        return recurrent_states(blank_memory(self.policy, self.n_envs))
 
     @_last_lstm_states.setter
     def _last_lstm_states(self, states: RNNStates) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -115,8 +116,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
             if watched:
                 evaluation = values, log_probs = [self._tensor(array) for array in evaluation]
                 if carrying and carrying.remembers:
-                    memory = zip(MEMORY, map(self._tensor, self._memory), strict=True)
-                    lstm_states = recurrent_states(dict(memory))
+                    lstm_states = self._as_states(self._memory)
                     episode_starts = self._tensor(self._last_episode_starts.astype(np.float32))
             clipped_actions = env_actions(calls.policy, self.action_space, actions)
 
@@ -165,6 +165,10 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         steps = episode_step(first.roll(-1, 0), torch.from_numpy(carried) * ~first[0]).numpy()
         self._episode_steps = steps[-1] + 1
         return steps
+
+    def _as_states(self, memory: Sequence[np.ndarray]) -> RNNStates:
+        """The arrays of `MEMORY`, as sb3-contrib's callbacks, buffers and subclasses take them."""
+        return recurrent_states(dict(zip(MEMORY, map(self._tensor, memory), strict=True)))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -6,13 +6,7 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins.sb3.policies.context import (
-    MEMORY,
-    blank_memory,
-    is_recurrent,
-    recurrent_states,
-    takes_masks,
-)
+from pg_plugins.sb3.policies.context import MEMORY, blank_memory, is_recurrent, takes_masks
 from pg_plugins.sb3.policies.masks import masks_of, require_masks
 
 if TYPE_CHECKING:
@@ -59,8 +53,7 @@ class Carrying:
         if hasattr(buffer, "mask_dims"):
             arguments["action_masks"] = self.masks
         if hasattr(buffer, "hidden_state_shape"):
-            tensors = map(self._model._tensor, self._history[-1])
-            arguments["lstm_states"] = recurrent_states(dict(zip(MEMORY, tensors, strict=False)))
+            arguments["lstm_states"] = self._model._as_states(self._history[-1][: len(MEMORY)])
         return arguments
 
     def finish(self, buffer: RolloutBuffer) -> None:
