@@ -1,8 +1,9 @@
 """Every call of a policy without gradients, traced: arrays in, arrays out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, as_tensor, no_grad
 from torch.nn import Conv2d
 
+from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
 from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
@@ -70,33 +72,32 @@ class PolicyCalls:
         traced = self.latest_prediction = self._mode if deterministic else self._sample
         return self._with_noise(traced, observation, self.actor_keys, given)
 
-    def offer_distribution(self, observation: Observation) -> None:
-        """Leave the policy's latest distribution as one call on `observation` would."""
+    def predict_in_pieces(self, observation: Observation, count: int, rows: int) -> np.ndarray:
+        """The likeliest actions for `count` observations, `rows` at a time, with no context."""
+        predict = partial(self.predict, given=(), deterministic=True)
+        [actions] = _in_pieces(predict, observation, count, rows)
         self.policy.action_dist.distribution = _OnDemand(self, observation, ())  # type: ignore[assignment]
+        return actions
 
     def values(self, *rows: np.ndarray) -> np.ndarray:
         """From the parts of observations, and then any memory."""
         if len(rows[0]) > _ROWS_AT_ONCE:
-            return self._in_pieces(self._values, rows)[0]
+            return self._over_rollout(self._values, rows)[0]
         return self._values.unchecked(*rows)[0]
 
     def evaluate(self, *rows: np.ndarray) -> Sequence[np.ndarray]:
         """Values and log-probabilities, from observations, context, actions and unsquashed ones."""
-        return self._in_pieces(self._evaluate, rows)
+        return self._over_rollout(self._evaluate, rows)
 
     def parts(self, observation: Any) -> Sequence[np.ndarray]:
         return _parts(observation, self._keys)
 
-    def _in_pieces(self, traced: Traced, rows: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def _over_rollout(self, traced: Traced, rows: tuple[np.ndarray, ...]) -> Sequence[np.ndarray]:
         count = len(rows[0])
         with threads_for(min(count, _ROWS_AT_ONCE) * self._size):
             if count <= _ROWS_AT_ONCE:
                 return traced.unchecked(*rows)
-            pieces = [
-                traced.unchecked(*(array[start : start + _ROWS_AT_ONCE] for array in rows))
-                for start in range(0, count, _ROWS_AT_ONCE)
-            ]
-        return [np.concatenate(outputs) for outputs in zip(*pieces, strict=True)]
+            return _in_pieces(lambda piece: traced.unchecked(*piece), rows, count, _ROWS_AT_ONCE)
 
     def _inspect(self) -> None:
         self.row_wise = self._trace and is_row_wise(self.policy)
@@ -171,6 +172,13 @@ class PolicyCalls:
 
 def _parts(observation: Any, keys: Sequence[str] | None) -> Sequence[np.ndarray]:
     return (observation,) if keys is None else [observation[key] for key in keys]
+
+
+def _in_pieces(call: Callable[[Any], list[Any]], batch: Any, count: int, rows: int) -> list[Any]:
+    """The outputs of `call` for a batch of `count` rows, which it is given `rows` at a time."""
+    cuts = (itemgetter(slice(start, start + rows)) for start in range(0, count, rows))
+    pieces = [call(map_arrays(cut, batch)) for cut in cuts]
+    return [np.concatenate(outputs) for outputs in zip(*pieces, strict=True)]
 
 
 def _unsquashed(action_dist: Any) -> Tensor:

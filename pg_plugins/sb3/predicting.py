@@ -1,8 +1,7 @@
 """`predict`, through the traced policy."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from pg_plugins.functional.errors import NotFinite, is_finite
-from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.inspection import is_row_wise, is_stock
 from pg_plugins.sb3.policies.context import is_recurrent
 from pg_plugins.sb3.policy_calls import Observation
@@ -37,33 +35,22 @@ def predict(
     if type(observation) is tuple and len(observation) == 2 and isinstance(observation[1], dict):
         return BasePolicy.predict(policy, observation)  # type: ignore[arg-type]  # SB3 explains.
     if keys is not None and isinstance(observation, dict):
-        if missing := [key for key in keys if key not in observation]:
-            raise ValueError(f"The observation given to `predict` lacks the keys {missing}.")
-        observation = {key: observation[key] for key in keys}
+        observation = _only(keys, observation)
     batch, is_batch = as_batch(policy, observation)
-    size = 0
-    for part in batch.values() if isinstance(batch, dict) else (batch,):
-        size += part.nbytes
-        if not is_finite(part):
-            raise NotFinite("The observation given to `predict` contains NaN or infinity.")
-
+    count, rows = _checked_rows(batch)
     given: list[np.ndarray] = []
     if calls.context_keys or action_masks is not None:
-        given = _memory(model, len(part), state, episode_start) if is_recurrent(policy) else []
-        given += _masks(model, len(part), action_masks, is_batch)
-    too_large = len(part) > (1 if size > _MAX_TRACED_BYTES else _MAX_TRACED_ROWS)
-    splits = too_large and deterministic and not given and model.trace and is_row_wise(policy)
-    if (too_large and not splits) or not is_stock(policy, "predict"):
+        given = _memory(model, count, state, episode_start) if is_recurrent(policy) else []
+        given += _masks(model, count, action_masks, is_batch)
+
+    stock = is_stock(policy, "predict")
+    if stock and count == rows:
+        actions, *memory = calls.predict(batch, given, deterministic)
+    elif stock and deterministic and not given and model.trace and is_row_wise(policy):
+        actions, memory = calls.predict_in_pieces(batch, count, rows), []
+    else:
         masks = {} if action_masks is None else {"action_masks": given[-1]}
         return model.policy.predict(observation, state, episode_start, deterministic, **masks)
-
-    if splits:
-        rows = min(max(len(part) * _MAX_TRACED_BYTES // size, 1), _MAX_TRACED_ROWS)
-        pieces = _pieces(batch, len(part), rows)
-        actions, memory = np.concatenate([calls.predict(x, (), True)[0] for x in pieces]), []
-        calls.offer_distribution(batch)
-    else:
-        actions, *memory = calls.predict(batch, given, deterministic)
     if not is_finite(actions):
         raise NotFinite("The action is NaN or infinite: the observation or a weight is too large.")
     actions = env_actions(policy, policy.action_space, actions)
@@ -71,9 +58,23 @@ def predict(
     return actions if is_batch else actions[0, ...], state
 
 
-def _pieces(batch: Observation, count: int, rows: int) -> Iterator[Observation]:
-    for start in range(0, count, rows):
-        yield map_arrays(itemgetter(slice(start, start + rows)), batch)
+def _only(keys: Sequence[str], observation: dict[str, Any]) -> dict[str, Any]:
+    if missing := [key for key in keys if key not in observation]:
+        raise ValueError(f"The observation given to `predict` lacks the keys {missing}.")
+    return {key: observation[key] for key in keys}
+
+
+def _checked_rows(batch: Observation) -> tuple[int, int]:
+    """How many rows a finite batch has, and how many of them one trace takes."""
+    size = 0
+    for part in batch.values() if isinstance(batch, dict) else (batch,):
+        size += part.nbytes
+        if not is_finite(part):
+            raise NotFinite("The observation given to `predict` contains NaN or infinity.")
+    count = len(part)
+    if count <= _MAX_TRACED_ROWS and size <= _MAX_TRACED_BYTES:
+        return count, count
+    return count, min(max(count * _MAX_TRACED_BYTES // size, 1), _MAX_TRACED_ROWS)
 
 
 def _memory(model: "FastPath", count: int, state: Any, episode_start: Any) -> list[np.ndarray]:
