@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from pg_plugins.runs.settings import read_config
 from pg_plugins.sb3.envs import as_vec_env
-from pg_plugins.sb3.envs.structure import leaves
+from pg_plugins.sb3.envs.structure import has_box, leaves
 
 FOLDER = Path(__file__).parent
 
@@ -51,8 +51,7 @@ def find(algo: str, task: Task) -> Match:
 
 
 def general(algo: str, task: Task) -> Match:
-    continuous = any(isinstance(part, spaces.Box) for _, part in leaves(task.actions))
-    file = FOLDER / f"{algo}-{'continuous' if continuous else 'discrete'}.yaml"
+    file = FOLDER / f"{algo}-{'continuous' if has_box(task.actions) else 'discrete'}.yaml"
     # Rates and rollouts that suit a small MLP can ruin a convolutional network, or fill the memory.
     if file.exists() and not any(is_image_space(part) for _, part in leaves(task.observations)):
         return Match(file.stem, read_config(file), f"Using the general preset {file.stem}")

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from pg_plugins.runs.models import completed, constructor_arguments
 from pg_plugins.runs.settings import RUN_KEYS, Settings, assigned
 from pg_plugins.sb3.envs import as_vec_env
-from pg_plugins.sb3.envs.structure import leaves
+from pg_plugins.sb3.envs.structure import has_box
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.tuning.parameters import UNKNOWN, flattened, parameter, setting_of
 from pg_plugins.tuning.ranges import RANGES, SUPERSEDES
@@ -45,8 +45,7 @@ class SearchSpace:
         taken = {*fixed, *map(setting_of, own)}
         taken |= {n for key in taken if fixed.get(key, 1) for n in SUPERSEDES.get(key, ())}
         taken |= {name.removesuffix(".start") for name in taken}
-        continuous = any(isinstance(part, spaces.Box) for _, part in leaves(actions))
-        if not continuous or fixed.get("distribution") == "beta":
+        if not has_box(actions) or fixed.get("distribution") == "beta":
             taken.add("policy_kwargs.log_std_init")
         if not isinstance(observations, spaces.Box | spaces.Dict) or is_image_space(observations):
             taken.add("normalize_observations")

@@ -7,11 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
-from pg_plugins.sb3.envs.mixed_actions import flat_space, unflatten
+from pg_plugins.sb3.envs.mixed_actions import finite_bounds, flat_space, unflatten
 from pg_plugins.sb3.envs.structure import children, is_composite, is_nested, leaves
-
-# SB3 insists on finite action bounds. Clipping to these changes no float32 action.
-_FLOAT32_MAX = np.finfo(np.float32).max
 
 
 class SpaceCodec:
@@ -115,7 +112,7 @@ def _plain_action_space(space: spaces.Space) -> spaces.Space:
     if is_composite(space):
         return flat_space(space)
     if isinstance(space, spaces.Box) and not np.isfinite([space.low, space.high]).all():
-        low, high = np.clip([space.low, space.high], -_FLOAT32_MAX, _FLOAT32_MAX)
+        low, high = finite_bounds(np.array([space.low, space.high]))
         return spaces.Box(low, high, space.shape, space.low.dtype.type)
     if isinstance(space, spaces.MultiBinary) and not isinstance(space.n, int):
         return spaces.MultiBinary(int(np.prod(space.shape)))

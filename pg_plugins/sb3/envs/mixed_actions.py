@@ -26,8 +26,13 @@ def flat_space(space: spaces.Space) -> spaces.Box:
             bounds += [(0, count - 1) for count in choice_counts(leaf)]
     if not bounds:
         raise ValueError(f"The action space {space} has no parts.")
+    return spaces.Box(*finite_bounds(np.array(bounds, np.float64)).astype(np.float32).T)
+
+
+def finite_bounds(bounds: np.ndarray) -> np.ndarray:
+    """SB3 insists on finite action bounds. Clipping to these changes no float32 action."""
     largest = np.finfo(np.float32).max
-    return spaces.Box(*np.array(bounds, np.float64).clip(-largest, largest).astype(np.float32).T)
+    return bounds.clip(-largest, largest)
 
 
 def unflatten(space: spaces.Space, actions: np.ndarray) -> Any:

@@ -32,6 +32,11 @@ def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(child, (*path, key))
 
 
+def has_box(space: spaces.Space) -> bool:
+    """Whether any part is continuous."""
+    return any(isinstance(leaf, spaces.Box) for _, leaf in leaves(space))
+
+
 def choice_counts(space: spaces.Space) -> list[int]:
     """How many options each discrete choice of an action has. A bit has two."""
     counts: list[int] = []

@@ -8,7 +8,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from pg_plugins.estimators import GAE, QMinusV
-from pg_plugins.sb3.envs.structure import choice_counts, is_composite, leaves
+from pg_plugins.sb3.envs.structure import choice_counts, has_box, is_composite
 from pg_plugins.sb3.policies.asymmetry import chosen_keys
 from pg_plugins.sb3.policies.native import TorchRLPolicy
 from pg_plugins.sb3.settings import BadSetting, require
@@ -47,7 +47,6 @@ def _keys(model: Any, name: str) -> list[str]:
 def _refuse_conflicts(model: Any, extensions: dict[str, Any], actions: spaces.Space) -> None:
     kind, arguments = model.policy_class, model.policy_kwargs
     has_heads, has_keys = "heads" in extensions, "keys" in extensions
-    has_box = any(isinstance(leaf, spaces.Box) for _, leaf in leaves(actions))
     recurrent = issubclass(kind, RecurrentActorCriticPolicy)
     heads = "Masks, a Beta distribution and Dict or Tuple actions"
     keys = "`actor_keys` and `critic_keys`"
@@ -59,7 +58,7 @@ def _refuse_conflicts(model: Any, extensions: dict[str, Any], actions: spaces.Sp
             issubclass(kind, MaskableActorCriticPolicy) and not model.use_masking
         ),
         f"distribution='beta' needs continuous actions, not {actions}.": (
-            model.distribution == "beta" and not has_box
+            model.distribution == "beta" and not has_box(actions)
         ),
         f"{heads} cannot go with `use_sde`.": has_heads and model.use_sde,
         f"{heads} cannot go with a TorchRL actor, which makes its own distribution.": (
