@@ -1,16 +1,13 @@
 """The envs that a run's settings describe."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from pg_plugins.runs.settings import Settings
-from pg_plugins.sb3.envs import as_vec_env
-from pg_plugins.sb3.envs.codec import is_nested
+from pg_plugins.sb3.envs.adapting import side_by_side
 
 
 def make_env(settings: Settings, **kwargs: Any) -> gym.Env:
@@ -27,11 +24,4 @@ def make_envs(settings: Settings) -> VecEnv:
 
 def vectorized(envs: list[gym.Env]) -> VecEnv:
     """The envs side by side in this process, with episode statistics."""
-    makers = [_maker(Monitor(env)) for env in envs]
-    if is_nested(envs[0].observation_space):
-        return as_vec_env(SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED))
-    return DummyVecEnv(makers)
-
-
-def _maker(env: gym.Env) -> Callable[[], gym.Env]:
-    return lambda: env
+    return side_by_side([Monitor(env) for env in envs])

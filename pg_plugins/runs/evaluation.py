@@ -33,6 +33,11 @@ class Score:
         return f"Mean return {self.mean_return:.2f} +/- {self.std_return:.2f} ({details})"
 
 
+def limited(env: Env) -> Env:
+    """The env itself if it has a time limit, or else the env under one."""
+    return env if env.spec and env.spec.max_episode_steps else TimeLimit(env, MAX_EPISODE_STEPS)
+
+
 def evaluate(
     path: Path,
     settings: Settings,
@@ -49,12 +54,12 @@ def evaluate(
         env = FirstEpisodeVideo(make_env(settings, render_mode="rgb_array"), video)
     else:
         env = make_env(settings)
-    unlimited = env.spec is None or env.spec.max_episode_steps is None
-    with closing(vectorized([TimeLimit(env, MAX_EPISODE_STEPS) if unlimited else env])) as vec_env:
+    played = limited(env)
+    with closing(vectorized([played])) as vec_env:
         model = load_model(path, settings, vec_env, trust)
         model.set_random_seed(seed)
         returns, lengths = np.array(
             evaluate_policy(model, vec_env, episodes, deterministic, return_episode_rewards=True)
         )
-    cut = int((lengths == MAX_EPISODE_STEPS).sum()) if unlimited else 0
+    cut = 0 if played is env else int((lengths == MAX_EPISODE_STEPS).sum())
     return Score(float(returns.mean()), float(returns.std()), float(lengths.mean()), episodes, cut)

@@ -1,9 +1,7 @@
 """From settings to a model."""
 
 import inspect
-from collections.abc import Iterable
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 import pg_plugins
 from pg_plugins.runs.named import CLASSES, named_class, schedule
-from pg_plugins.runs.settings import RUN_KEYS, Settings
+from pg_plugins.runs.settings import RUN_KEYS, Settings, misspelt
 from pg_plugins.runs.yaml_data import unquoted
 
 
@@ -42,8 +40,7 @@ def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
     try:
         return algorithm(policy, env, seed=settings.seed, **arguments)
     except Exception as error:
-        unknown = arguments.keys() - _defaults(algorithm)
-        hints = _run_key_hints(name for name in unknown if repr(name) in str(error))
+        hints = misspelt(arguments.keys() - _defaults(algorithm), str(error), "run", RUN_KEYS)
         raise ValueError(f"cannot build {algorithm.__name__}: {error}{hints}") from error
 
 
@@ -129,12 +126,3 @@ def _policy_for(settings: Settings, observation_space: spaces.Space) -> str:
         kind = "Cnn" if is_image_space(observation_space) else "Mlp"
     names = algorithm_class(settings).policy_aliases
     return settings.policy or next(name for name in names if name.startswith(kind))
-
-
-def _run_key_hints(names: Iterable[str]) -> str:
-    """The constructor suggests its own arguments for a misspelt name, but knows no others."""
-    return "".join(
-        f" The run also has the setting {match!r}."
-        for name in names
-        for match in get_close_matches(name.lower(), RUN_KEYS, n=1)
-    )

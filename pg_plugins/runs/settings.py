@@ -120,13 +120,20 @@ def read_config(path: Path) -> dict[str, Any]:
     return _named_values(str(path), data)
 
 
-def whole_number(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any, ranges: Mapping[str, tuple[int, int]] = _RANGES) -> int:
     """`value` as an int within the range for `name`. It may be written as 1e6, or as text."""
-    low, high = _RANGES[name]
+    low, high = ranges[name]
     number = unquoted(value)
     if type(number) not in (int, float) or not low <= number <= high or number % 1:
         raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
     return int(number)
+
+
+def misspelt(names: Iterable[str], error: str, owner: str, keys: Iterable[str]) -> str:
+    """Hints for the `names` in a constructor's error. It suggests only its own arguments."""
+    refused = (name.lower() for name in names if repr(name) in error)
+    matches = (match for name in refused for match in get_close_matches(name, keys, n=1))
+    return "".join(f" The {owner} also has the setting {match!r}." for match in matches)
 
 
 def _named_values(name: str, value: Any) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from pg_plugins.runs.envs import make_env, vectorized
-from pg_plugins.runs.evaluation import MAX_EPISODE_STEPS
+from pg_plugins.runs.evaluation import limited
 from pg_plugins.runs.settings import Settings
 from pg_plugins.sb3.envs import as_vec_env
 
@@ -29,7 +28,7 @@ class Envs:
     def for_evaluation(self, episodes: int) -> Any:
         """Each env plays as many episodes as the others, and then rests until it is seeded."""
         count = max(n for n in range(1, _MAX_EVALUATION_ENVS + 1) if episodes % n == 0)
-        return self._opened(count, lambda env: _Resting(_limited(env), episodes // count))
+        return self._opened(count, lambda env: _Resting(limited(env), episodes // count))
 
     def description(self) -> str:
         """What tells this env from another, on any machine."""
@@ -87,7 +86,3 @@ class _Resting(gym.Wrapper):
         _, _, terminated, truncated, _ = result = self.env.step(action)
         self._left -= bool(terminated or truncated)
         return result
-
-
-def _limited(env: gym.Env) -> gym.Env:
-    return env if env.spec and env.spec.max_episode_steps else TimeLimit(env, MAX_EPISODE_STEPS)

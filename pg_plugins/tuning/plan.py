@@ -3,14 +3,13 @@
 import inspect
 import math
 from dataclasses import dataclass, field, fields, replace
-from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from optuna import pruners, samplers
 
-from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.settings import Settings, whole_number
 from pg_plugins.runs.yaml_data import unquoted
 
 DEFAULT_SAMPLER = "tpe"
@@ -20,8 +19,9 @@ Stage = Literal["search", "final", "test"]
 OBJECTIVES = ("final", "auc", "time")
 
 _MAX_SEEDS = 1000
-_LIMITS = {"trials": 10**6, "evaluations": 1000, "episodes": 10**6, "finalists": 1000}
-_LIMITS |= dict.fromkeys(("seeds", "finalist_seeds", "test_seeds"), _MAX_SEEDS)
+_RANGES = dict.fromkeys(("trials", "episodes"), (1, 10**6))
+_RANGES |= dict.fromkeys(("evaluations", "finalists"), (1, 1000))
+_RANGES |= dict.fromkeys(("seeds", "finalist_seeds", "test_seeds"), (1, _MAX_SEEDS))
 # Env i of a run is seeded with seed + i, so each run owns a block: training, then evaluation.
 _SEED_BLOCK = 2**15
 EVALUATION_OFFSET = _SEED_BLOCK // 2
@@ -59,11 +59,8 @@ class Plan:
         for key in arguments.keys() & {"storage", "workers", "out"}:
             raise ValueError(f"{key} is not a setting of the study: pass --{key}")
         own = {key: arguments.pop(key) for key in PLAN_KEYS if key in arguments}
-        for key in own.keys() & _LIMITS:
-            number, limit = own[key], _LIMITS[key]
-            if type(number) not in (int, float) or not 1 <= number <= limit or number % 1:
-                raise ValueError(f"{key} must be a whole number from 1 to {limit:,}: {number!r}")
-            own[key] = int(number)
+        for key in own.keys() & _RANGES:
+            own[key] = whole_number(key, own[key], _RANGES)
         own["space"] = own.get("space") or {}
         return cls(replace(settings, seed=settings.seed or 0, arguments=arguments), **own)
 
@@ -108,13 +105,6 @@ class Plan:
 
 
 PLAN_KEYS = tuple(f.name for f in fields(Plan) if f.name != "settings")
-
-
-def misspelt_keys(plan: Plan, error: str) -> str:
-    """Hints for the arguments that `error` names, if they look like keys of the study."""
-    names = (name for name in plan.settings.arguments if repr(name) in error)
-    matches = (match for name in names for match in get_close_matches(name.lower(), PLAN_KEYS, 1))
-    return "".join(f" The study also has the setting {match!r}." for match in matches)
 
 
 def _check_packages(part: object) -> None:

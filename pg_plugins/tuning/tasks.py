@@ -13,11 +13,11 @@ from optuna.exceptions import UpdateFinishedTrialError
 
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.models import build_model
-from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.settings import Settings, misspelt
 from pg_plugins.sb3.policies.masks import require_masks
 from pg_plugins.tuning.callbacks import CurveCallback, report
 from pg_plugins.tuning.envs import Envs
-from pg_plugins.tuning.plan import EVALUATION_OFFSET, Plan, misspelt_keys
+from pg_plugins.tuning.plan import EVALUATION_OFFSET, PLAN_KEYS, Plan
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.storage import Address
 
@@ -46,7 +46,8 @@ class Tasks:
                         require_masks(env)
             return space, self._envs.description()
         except ValueError as error:
-            return ValueError(f"{error}{misspelt_keys(self._plan, str(error))}")
+            hints = misspelt(base.arguments, str(error), "study", PLAN_KEYS)
+            return ValueError(f"{error}{hints}")
 
     def trial(self, trial_id: int, settings: Settings) -> Outcome:
         """Train on each seed in turn, reporting the mean score of the seeds so far."""

@@ -1,5 +1,6 @@
 """The part of an algorithm that accepts any supported env, and speaks to it in its own spaces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -31,11 +32,19 @@ def as_vec_env(env: gym.Env | VectorEnv | EnvBase | VecEnv) -> VecEnv:
         return from_vector_env(env)
     if isinstance(env, EnvBase):
         return TorchRLVecEnv(env)
-    monitored = env if is_wrapped(env, Monitor) else Monitor(env)
-    if is_nested(env.observation_space):
-        vector = SyncVectorEnv([lambda: monitored], autoreset_mode=AutoresetMode.DISABLED)
-        return from_vector_env(vector)
-    return DummyVecEnv([lambda: monitored])
+    return side_by_side([env if is_wrapped(env, Monitor) else Monitor(env)])
+
+
+def side_by_side(envs: list[gym.Env]) -> VecEnv:
+    """Return one VecEnv that steps the envs in this process."""
+
+    def maker(env: gym.Env) -> Callable[[], gym.Env]:
+        return lambda: env
+
+    makers = list(map(maker, envs))
+    if is_nested(envs[0].observation_space):  # which a DummyVecEnv refuses
+        return from_vector_env(SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED))
+    return DummyVecEnv(makers)
 
 
 class EnvAdapting(BaseAlgorithm):
