@@ -5,15 +5,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from optuna import Trial, TrialPruned
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
 from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.envs import vectorized
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED
+from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.sb3.envs.quick_step import quicken_step
 
 
@@ -37,7 +39,7 @@ class CurveCallback(BaseCallback):
     ) -> None:
         super().__init__()
         self.curve: list[float] = []
-        self._env = env if isinstance(env, VecEnv) else vectorized([env])
+        self._env = vectorized([env]) if isinstance(env, gym.Env) else as_vec_env(env)
         quicken_step(self._env)
         self._evaluations, self._episodes, self._seed = evaluations, episodes, seed
         self._seconds, self._on_point = seconds, on_point

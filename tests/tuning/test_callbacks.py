@@ -93,3 +93,13 @@ def test_pruning_in_the_users_own_objective(lower, state, steps):
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(lower=lower))
     study.optimize(objective, 1)
     assert (study.trials[0].state.name, list(study.trials[0].intermediate_values)) == (state, steps)
+
+
+def test_the_callback_takes_a_gymnasium_vector_env_as_it_takes_a_vec_env():
+    def curve(env):
+        callback = PruningCallback(optuna.create_study().ask(), env, evaluations=2, episodes=2)
+        A2C("MlpPolicy", "CartPole-v1", seed=0).learn(20, callback)
+        return callback.curve
+
+    vector = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    assert curve(vector) == curve(make_vec_env("CartPole-v1", 2))
