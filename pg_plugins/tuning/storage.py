@@ -37,7 +37,9 @@ class Address:
             url = make_url(storage) if storage else URL.create("sqlite", database=str(default_file))
         except (SQLAlchemyError, ValueError):
             url = None
-        if url is None or "@" in f"{url.host}{url.database if url.host else ''}":
+        # Without its "@host", a password of digits passes for a port.
+        misread = url and ("@" in f"{url.host}{url.database if url.host else ''}" or _no_port(url))
+        if url is None or misread:
             raise ValueError(
                 "the storage must be a URL such as sqlite:///study.db or "
                 "postgresql://user:password@host/database, with any @ in the password as %40"
@@ -79,6 +81,10 @@ class Address:
                 grace_period=GRACE_SECONDS,
                 heartbeat_stale_trial_callback=RetryHeartbeatStaleTrialCallback(_MAX_RETRIES),
             )
+
+
+def _no_port(url: URL) -> bool:
+    return not 0 <= (url.port or 0) < 2**16
 
 
 @contextmanager

@@ -236,9 +236,9 @@ def test_commands_share_a_postgresql_study_and_one_is_killed(tmp_path, in_proces
         "me:{word}@127.0.0.1",
     ],
 )
-def test_no_error_shows_the_password(tmp_path, monkeypatch, url):
+@pytest.mark.parametrize("word", ["c0ffee42", "44088267"])
+def test_no_error_shows_the_password(tmp_path, monkeypatch, url, word):
     monkeypatch.setattr("pg_plugins.tuning.storage._ATTEMPTS", 1)
-    word = secrets.token_hex(4)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = url.format(word=word, port=closed.getsockname()[1])
