@@ -16,11 +16,20 @@ _ONCE = 1.5  # frames held twice would give 2, and as floats 4
 _FLAT = Workload("PPO", partial(envs.flat, 256))
 _ONE_EPOCH = {"n_steps": 32, "n_epochs": 1}
 _IMAGES = Workload("PPO", envs.pixels, settings=_ONE_EPOCH, n_envs=8, policy="CnnPolicy")
+
+
+def _whole_rollouts(algorithm: str, **settings: int) -> tuple[Workload, ...]:
+    images = replace(_IMAGES, algorithm=algorithm)
+    return tuple(replace(images, settings=settings | {"n_steps": n}) for n in (40, 400))
+
+
 _PAIRS = {
     "rollout length": (_FLAT, replace(_FLAT, settings={"n_steps": 20_480})),
     "number of envs": (_FLAT, replace(_FLAT, n_envs=10)),
     "observation size": (_FLAT, replace(_FLAT, env=partial(envs.flat, 2560))),
     "image rollout": (_IMAGES, replace(_IMAGES, settings=_ONE_EPOCH | {"n_steps": 320})),
+    "image rollout of A2C": _whole_rollouts("A2C"),
+    "image rollout of TRPO": _whole_rollouts("TRPO", cg_max_steps=2, n_critic_updates=1),
 }
 
 

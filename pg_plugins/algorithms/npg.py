@@ -13,6 +13,7 @@ from pg_plugins.optim.backup import Backup
 from pg_plugins.sb3.base import Algorithm
 from pg_plugins.sb3.inspection import set_mode
 from pg_plugins.sb3.parts import Recipe
+from pg_plugins.sb3.rollouts.images import in_pieces
 from pg_plugins.sb3.rollouts.minibatches import Minibatches
 from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
 from pg_plugins.sb3.settings import refuse_arguments, require, require_batches
@@ -82,15 +83,11 @@ class NPG(Algorithm):
 
     def _update(self, rollout: Rollout) -> None:
         set_mode(self._trained_policy(), False)
-        rows = rollout.masked_rows()
-        if self.sub_sampling_factor > 1:
-            chosen = np.random.permutation(len(rows["action"]))[:: self.sub_sampling_factor]
-            rows = {key: array[chosen] for key, array in rows.items()}
         actor_step = self._actor_step(
             max_kl=self.target_kl, cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
         )
         backup = Backup(list(self.policy.parameters()), [])
-        self._record([actor_step(as_tensordict(rows, self.device))], _LOGGED_AS)
+        self._record([self._step_actor(actor_step, rollout)], _LOGGED_AS)
         if self.loss_module.critic_network is not None:
             try:
                 self._fit_critic(rollout)
@@ -98,6 +95,16 @@ class NPG(Algorithm):
                 backup.restore()  # The two updates stand or fall together.
                 raise
         self._n_updates += 1
+
+    def _step_actor(self, step: NaturalGradientStep, rollout: Rollout) -> dict[str, float]:
+        rows, counted = rollout.masked_rows(), rollout.counted()
+        chosen: Any = slice(None)
+        if self.sub_sampling_factor > 1:
+            chosen = np.random.permutation(len(rows["action"]))[:: self.sub_sampling_factor]
+            counted = np.intersect1d(chosen, counted)
+        if pieces := in_pieces(self.loss_module, rows, counted):
+            return step.over_pieces(pieces)
+        return step(as_tensordict({key: x[chosen] for key, x in rows.items()}, self.device))
 
     def _fit_critic(self, rollout: Rollout) -> None:
         step, history = self._gradient_step("loss_critic", "value_error"), []

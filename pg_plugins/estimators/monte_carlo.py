@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey, expand_as_right
 from torch import Tensor
@@ -109,7 +108,8 @@ class MonteCarlo(Estimator):
     def _call(self, function: Callable[[Any], Any], rollout: Rollout) -> Tensor:
         reward = rollout.restore(rollout.reward)
         steps = rollout.data.batch_size.numel()
-        given = function(self._observations(rollout))
+        seen = rollout.data[self.tensor_keys.observation]
+        given = function(seen.flatten(0, rollout.data.ndim - 1))
         baseline = torch.as_tensor(given, dtype=reward.dtype, device=reward.device)
         if baseline.ndim == 0:
             return baseline
@@ -121,13 +121,9 @@ class MonteCarlo(Estimator):
         return rollout.time_first(baseline.reshape(reward.shape))
 
     def _states(self, rollout: Rollout) -> Tensor:
-        seen = self._observations(rollout)
+        seen, shape = rollout.data[self.tensor_keys.observation], rollout.data.batch_size
         parts: Any = [seen] if isinstance(seen, Tensor) else seen.values(True, leaves_only=True)
-        codes = fingerprint(part.reshape(len(part), -1) for part in parts)
-        return rollout.time_first(codes.reshape(rollout.data.batch_size))
-
-    def _observations(self, rollout: Rollout) -> Tensor | TensorDictBase:
-        return rollout.data[self.tensor_keys.observation].flatten(0, rollout.data.ndim - 1)
+        return rollout.time_first(fingerprint(part.reshape(*shape, -1) for part in parts))
 
     def _input_keys(self) -> list[NestedKey]:
         keys, needed = self.tensor_keys, []

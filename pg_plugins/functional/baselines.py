@@ -55,14 +55,14 @@ def mean_of_others(x: Tensor, weight: Tensor, group: Tensor) -> tuple[Tensor, Te
 
 
 def fingerprint(parts: Iterable[Tensor]) -> Tensor:
-    """A 31-bit hash of each row of some ``[N, features]`` tensors, by its value in float32."""
+    """A 31-bit hash of each row of some ``[..., features]`` tensors, by its value in float32."""
     code = torch.tensor(0)
     for part in parts:
-        for columns in part.split(256, dim=1):  # images would be large as 64-bit integers
+        for columns in part.split(256, dim=-1):  # images would be large as 64-bit integers
             bits = columns.float().view(torch.int32).long()
-            factors = [pow(48271, i + 1, _PRIME) for i in range(columns.shape[1])]
+            factors = [pow(48271, i + 1, _PRIME) for i in range(columns.shape[-1])]
             terms = bits * torch.tensor(factors, device=bits.device) % _PRIME
-            code = (code * 16807 + terms.sum(1)) % _PRIME
+            code = (code * 16807 + terms.sum(-1)) % _PRIME
     return code
 
 

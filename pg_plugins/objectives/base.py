@@ -55,10 +55,11 @@ class PolicyLoss(LossModule):
         reward: NestedKey = "reward"
         done: NestedKey = "done"
         terminated: NestedKey = "terminated"
-        # These three are optional.
+        # These are optional.
         mask: NestedKey = ("collector", "mask")
         weight: NestedKey = "step_weight"  # multiplies the advantage, as gamma^t does
         unsquashed_action: NestedKey = "unsquashed_action"
+        scaled_advantage: NestedKey = "scaled_advantage"  # of a whole batch, in a piece of it
 
     default_keys = _AcceptedKeys
     default_value_estimator = ValueEstimators.GAE
@@ -106,7 +107,7 @@ class PolicyLoss(LossModule):
         """The loss terms to add up, beside detached diagnostics."""
         batch = self.with_advantage(tensordict)
         log_prob, entropy, value = self._evaluate(batch)
-        terms = self.policy_terms(batch, log_prob, self._advantage(batch))
+        terms = self.policy_terms(batch, log_prob, self.scaled_advantage(batch))
         terms["entropy"] = -log_prob if entropy is None else entropy
         if value is not None:
             terms |= self.critic_terms(batch, value.reshape(batch.shape))
@@ -129,6 +130,17 @@ class PolicyLoss(LossModule):
                 raise KeyError(f"The batch has no {keys.advantage!r}, nor rewards to estimate it.")
             self.value_estimator(batch)
         return batch
+
+    def scaled_advantage(self, batch: TensorDictBase) -> Tensor:
+        """The advantage as :meth:`policy_terms` gets it: standardised if asked, then weighted."""
+        keys = self.tensor_keys
+        if batch.get(keys.scaled_advantage, None) is not None:
+            return self.read(batch, keys.scaled_advantage)
+        advantage = self.read(batch, keys.advantage)
+        if self.normalize_advantage:
+            advantage = standardized(advantage, self.mask(batch))
+        weighted = batch.get(keys.weight, None) is not None
+        return advantage * self.read(batch, keys.weight) if weighted else advantage
 
     def critic_terms(self, batch: TensorDictBase, value: Tensor) -> dict[str, Tensor]:
         """``"value_error"``, which ``critic_coeff`` turns into ``"loss_critic"``."""
@@ -230,14 +242,6 @@ class PolicyLoss(LossModule):
         log_prob, entropy = (distributions.total(x, batch.shape) for x in (log_probs, entropies))
         value = None if critic is None else _numbers(critic(batch.copy()), keys.value)
         return log_prob, entropy, value
-
-    def _advantage(self, batch: TensorDictBase) -> Tensor:
-        keys = self.tensor_keys
-        advantage = self.read(batch, keys.advantage)
-        if self.normalize_advantage:
-            advantage = standardized(advantage, self.mask(batch))
-        weighted = batch.get(keys.weight, None) is not None
-        return advantage * self.read(batch, keys.weight) if weighted else advantage
 
     def _reduce(self, term: Tensor, mask: Tensor | None) -> Tensor:
         if self.reduction == "mean":

@@ -1,6 +1,7 @@
 """One first-order update of a loss module: loss, gradient, norm clip and optimiser step."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
+from pg_plugins.optim.pieces import Shares
 from pg_plugins.tracing import Traced, threads_for
 
 Stats = dict[str, float]
@@ -96,6 +98,19 @@ class GradientStep:
         call = self._latest.over_rows(*data.values())
         return lambda rows: self._stats(call(rows))
 
+    def over_pieces(self, pieces: Shares) -> Stats:
+        """`gradient`, for the weighted mean of the losses of several batches."""
+        total, means = torch.zeros_like(self._vector), defaultdict[str, float](float)
+        self._limit.fill_(math.inf)
+        try:
+            for share, piece in pieces:
+                for name, value in self.gradient(piece).items():
+                    means[name] += share * value
+                total.add_(self._vector, alpha=share)
+        finally:
+            self._limit.fill_(self._limit_value)
+        return {**means, "grad_norm": self._keep_clipped(total).item()}
+
     def apply(self) -> None:
         """Step the optimiser with the latest gradient."""
         if not (self._trace and self._flat.step(self._used)):
@@ -147,14 +162,18 @@ class GradientStep:
         gradients = self._backward(loss)
         pairs = zip(self._parameters, gradients, strict=True)
         parts = [torch.zeros_like(p) if gradient is None else gradient for p, gradient in pairs]
-        vector = torch.cat([part.reshape(-1) for part in parts])
-        norm = torch.linalg.vector_norm(vector)
-        self._vector.copy_(vector * (self._limit / (norm + 1e-6)).clamp(max=1.0))
+        norm = self._keep_clipped(torch.cat([part.reshape(-1) for part in parts]))
 
         stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
         stats |= {"loss": loss, "grad_norm": norm}
         numbers = torch.stack([x.detach().reshape(()).to(norm.dtype) for x in stats.values()])
         return numbers, tuple(stats), tuple(gradient is not None for gradient in gradients)
+
+    def _keep_clipped(self, gradient: Tensor) -> Tensor:
+        """Returns the norm before the clip."""
+        norm = torch.linalg.vector_norm(gradient)
+        self._vector.copy_(gradient * (self._limit / (norm + 1e-6)).clamp(max=1.0))
+        return norm
 
     def _backward(self, loss: Tensor) -> list[Tensor | None]:
         """Each parameter's gradient. Unlike `autograd.grad`, `backward` runs every kind of hook."""

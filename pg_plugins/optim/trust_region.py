@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
@@ -24,6 +25,7 @@ from pg_plugins.functional.surrogates import masked_mean
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
 from pg_plugins.optim.flat import views
+from pg_plugins.optim.pieces import Shares
 from pg_plugins.tracing import Traced, threads_for
 
 Keys = Sequence[NestedKey]
@@ -74,14 +76,14 @@ class NaturalGradientStep:
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Update the actor. Returns the ``"objective"`` and ``"kl"`` reached, and ``"stepped"``."""
-        loss = self.loss_module
-        size = sum(weight.numel() for weight in loss.actor_network.parameters())
-        with torch.enable_grad(), threads_for(size * batch.numel()), _evaluating(loss):
-            batch = loss.with_advantage(batch)
-            outputs = self._distribution(batch[:1])[1]
-            self._weights[:] = reached_by(outputs, list(loss.actor_network.parameters()))
-            self._guard.check()
-            return self._step(as_arrays(batch), batch.ndim)
+        with self._stepping(batch.numel()):
+            batch = self.loss_module.with_advantage(batch)
+            return self._step([(1.0, as_arrays(batch))], batch.ndim)
+
+    def over_pieces(self, pieces: Shares) -> dict[str, float]:
+        """The same step, for a weighted mean over batches. Each pass goes through them afresh."""
+        with self._stepping(len(next(iter(_first(pieces).values())))):
+            return self._step(pieces, 1)
 
     @property
     def status(self) -> dict[str, str]:
@@ -95,28 +97,64 @@ class NaturalGradientStep:
     def _accepts(self, gain: float, kl: float) -> bool:
         return math.isfinite(gain + kl)
 
-    def _step(self, batch: Arrays, batch_dims: int) -> dict[str, float]:
-        start, fisher, measure = (
-            self._guard.alongside(function, tuple(batch), batch_dims)
-            for function in (self._start, self._fisher, self._measure)
+    @contextmanager
+    def _stepping(self, batch_size: int) -> Iterator[None]:
+        size = sum(weight.numel() for weight in self.loss_module.actor_network.parameters())
+        with torch.enable_grad(), threads_for(size * batch_size), _evaluating(self.loss_module):
+            yield
+
+    def _step(self, pieces: Shares, batch_dims: int) -> dict[str, float]:
+        first = _first(pieces)
+        self._find_weights(first, batch_dims)
+        start, measure = (
+            self._guard.alongside(function, tuple(first), batch_dims)
+            for function in (self._start, self._measure)
         )
-        objective, old, gradient = start.unchecked(*batch.values())
+        olds, objective, gradient = [], 0.0, 0.0
+        for share, piece in pieces:
+            value, old, slope = start.unchecked(*piece.values())
+            olds.append(old)
+            objective, gradient = objective + share * float(value), gradient + share * slope
         if not math.isfinite(objective):
             raise NotFinite(f"The policy's objective is {objective}. No step was taken.")
-        result = {"objective": float(objective), "kl": 0.0, "stepped": 0.0}
+        result = {"objective": objective, "kl": 0.0, "stepped": 0.0}
         if not self._weights:
             return result
 
-        product, self._latest = fisher.staged(*batch.values()), fisher
+        product = self._product(pieces, first, batch_dims, len(olds))
         step = natural_step(
             torch.from_numpy(gradient),
-            lambda v: torch.from_numpy(product(v.numpy())[0]) + self.cg_damping * v,
+            lambda v: torch.from_numpy(product(v.numpy())) + self.cg_damping * v,
             self.max_kl,
             self.cg_max_steps,
         )
-        if step is None:
-            return result
-        return self._search(step, result, partial(measure.unchecked, old, *batch.values()))
+
+        def measured() -> Any:
+            return sum(
+                share * np.array(measure.unchecked(old, *piece.values()))
+                for old, (share, piece) in zip(olds, pieces, strict=True)
+            )
+
+        return result if step is None else self._search(step, result, measured)
+
+    def _find_weights(self, batch: Arrays, batch_dims: int) -> None:
+        sample = as_batch(list(batch), batch_dims, [torch.as_tensor(x[:1]) for x in batch.values()])
+        actor = self.loss_module.actor_network
+        self._weights[:] = reached_by(self._distribution(sample)[1], list(actor.parameters()))
+        self._guard.check()
+
+    def _product(
+        self, pieces: Shares, first: Arrays, batch_dims: int, count: int
+    ) -> Callable[[np.ndarray], Any]:
+        """``v -> F v``. A single batch's activations are computed once, and kept."""
+        function = self._fisher if count == 1 else self._fisher_times
+        fisher = self._latest = self._guard.alongside(function, tuple(first), batch_dims)
+        if count == 1:
+            staged = fisher.staged(*first.values())
+            return lambda v: staged(v)[0]
+        return lambda v: sum(
+            share * fisher.unchecked(v, *piece.values())[0] for share, piece in pieces
+        )
 
     @torch.no_grad()
     def _search(
@@ -138,11 +176,11 @@ class NaturalGradientStep:
                 _assign(self._weights, start)
         return before
 
-    def _start(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> list[Tensor | None]:
+    def _start(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> list[Tensor]:
         """The objective, the distribution's parameters and the objective's gradient."""
         batch = as_batch(keys, batch_dims, tensors)
         objective = self._objective(batch)
-        gradient = flat_gradient(objective, self._weights) if self._weights else None
+        gradient = flat_gradient(objective, self._weights) if self._weights else torch.zeros(0)
         return [objective, self._distribution(batch)[1], gradient]
 
     def _fisher(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> Callable[[Tensor], Any]:
@@ -151,6 +189,9 @@ class NaturalGradientStep:
         mean_kl = partial(self._mean_kl, batch, like, outputs.detach())
         product = fisher_product(outputs, mean_kl, self._weights)
         return lambda v: [product(v)]
+
+    def _fisher_times(self, keys: Keys, batch_dims: int, v: Tensor, *tensors: Tensor) -> Any:
+        return self._fisher(keys, batch_dims, *tensors)(v)
 
     @torch.no_grad()
     def _measure(self, keys: Keys, batch_dims: int, old: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -216,6 +257,10 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+def _first(pieces: Shares) -> Arrays:
+    return next(iter(pieces))[1]
 
 
 def _assign(weights: list[Tensor], vector: Tensor) -> None:

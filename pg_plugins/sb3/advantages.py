@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from pg_plugins.estimators import MonteCarlo, score_norms
+from pg_plugins.estimators import MonteCarlo, QMinusV, score_norms
 from pg_plugins.sb3.fast_path import FastPath
-from pg_plugins.sb3.inspection import is_stock, set_mode
-from pg_plugins.sb3.rollouts.estimation import Estimation
+from pg_plugins.sb3.inspection import is_row_wise, is_stock, set_mode
+from pg_plugins.sb3.policies.views import QView
+from pg_plugins.sb3.rollouts.estimation import Q_VALUE, Estimation
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.rollouts.images import piece_size
 from pg_plugins.sb3.rollouts.rewards import normalize_rewards
 from pg_plugins.sb3.rollouts.rollout import Arrays, Rollout, as_tensordict, flat
 
@@ -28,7 +31,7 @@ class Advantages(FastPath):
         rollout = self._rollout
         if self.normalize_observations and rollout is not None and not rollout.observed:
             extractor: Any = self._trained_policy().features_extractor
-            extractor.normalizer.update(rollout.counted_rows())
+            extractor.normalizer.update(rollout.rows(), rollout.mask)
             rollout.observed = True
 
     def _bootstrap_factor(self) -> float:
@@ -79,10 +82,8 @@ class Advantages(FastPath):
         if self.advantage_class is None and not is_stock(buffer, "compute_returns_and_advantage"):
             buffer.compute_returns_and_advantage(self._tensor(last_values[:, None]), done[-1])
             return
-        entries: Arrays = {"reward": rewards, "done": done}
+        entries: Arrays = {"reward": rewards, "done": done, **self._from_networks(rollout)}
         estimator, traces = self.advantage_module, self._current_traces()
-        if vars(estimator).get("baseline") == "optimal":
-            entries["score_norm"] = self._score_norms(rollout)
         if traces.estimation is None or traces.estimation.estimator is not estimator:
             traces.estimation = Estimation(estimator, self.device, self.trace)
         traces.estimation(rollout, last_values, entries, pad)
@@ -113,6 +114,20 @@ class Advantages(FastPath):
             bootstraps[at] = self._bootstrap_factor() * value
         return bootstraps
 
-    def _score_norms(self, rollout: Rollout) -> np.ndarray:
-        norms = score_norms(self.actor, as_tensordict(rollout.masked_rows(), self.device))
-        return norms.numpy(force=True).reshape(rollout.buffer.rewards.shape)
+    def _from_networks(self, rollout: Rollout) -> Arrays:
+        """What the estimator cannot work out itself, or not without making floats of all images."""
+        estimator: Any = self.advantage_module
+        if vars(estimator).get("baseline") == "optimal":
+            key, function = "score_norm", lambda batch: score_norms(self.actor, batch)
+        elif type(estimator) is QMinusV and isinstance(q := estimator.q_network, QView):
+            key, function = Q_VALUE, lambda batch: q(batch)[Q_VALUE]
+        else:
+            return {}
+        rows, steps = rollout.masked_rows(), rollout.buffer.rewards
+        size = piece_size(rows.values(), steps.size)
+        if key == Q_VALUE and not (size and is_row_wise(self._trained_policy())):
+            return {}
+        with torch.no_grad():
+            pieces = as_tensordict(rows, torch.device("cpu")).split(size or steps.size)
+            numbers = torch.cat([function(piece.to(self.device)) for piece in pieces])
+        return {key: numbers.numpy(force=True).reshape(steps.shape)}

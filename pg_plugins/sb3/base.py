@@ -31,6 +31,7 @@ from pg_plugins.sb3.policies.heads import Family
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.policies.native import TorchRLPolicy
 from pg_plugins.sb3.policies.simple import LinearPolicy, TabularPolicy
+from pg_plugins.sb3.rollouts.images import piece_size
 from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
 from pg_plugins.sb3.settings import check_settings, refuse_arguments
 
@@ -220,9 +221,11 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
     @torch.no_grad()
     def _for_each_step(self, rollout: Rollout, function: Callable[[Any], Tensor]) -> np.ndarray:
         """A function of batches, over the whole rollout and with the policy as it was to act."""
-        policy, rows = self._trained_policy(), as_tensordict(rollout.rows(), torch.device("cpu"))
+        policy, rows = self._trained_policy(), rollout.rows()
+        size = piece_size(rows.values(), rollout.buffer.rewards.size) or 1024
+        batches = as_tensordict(rows, torch.device("cpu")).split(size)
         set_mode(policy, False)
-        results = torch.cat([function(batch.to(self.device)).cpu() for batch in rows.split(1024)])
+        results = torch.cat([function(batch.to(self.device)).cpu() for batch in batches])
         set_mode(policy, True)
         return results.unflatten(0, rollout.buffer.rewards.shape).numpy()
 

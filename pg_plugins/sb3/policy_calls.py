@@ -18,6 +18,7 @@ from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
 from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
+from pg_plugins.sb3.rollouts.images import piece_size
 from pg_plugins.tracing import Traced, threads_for
 
 Observation = np.ndarray | dict[str, np.ndarray]
@@ -28,7 +29,7 @@ _NOISE = ("exploration_mat", "exploration_matrices")
 SCRATCH = frozenset(
     {"distribution", "_latent_sde", "_outputs", "weights_dist", "unsquashed", *_NOISE}
 )
-_ROWS_AT_ONCE = 1024
+_FEW_ROWS, _ROWS_AT_ONCE = 64, 1024
 _SMALL_POLICY = 100_000  # parameters
 
 
@@ -81,7 +82,7 @@ class PolicyCalls:
 
     def values(self, *rows: np.ndarray) -> np.ndarray:
         """From the parts of observations, and then any memory."""
-        if len(rows[0]) > _ROWS_AT_ONCE:
+        if len(rows[0]) > _FEW_ROWS:
             return self._over_rollout(self._values, rows)[0]
         return self._values.unchecked(*rows)[0]
 
@@ -94,10 +95,11 @@ class PolicyCalls:
 
     def _over_rollout(self, traced: Traced, rows: tuple[np.ndarray, ...]) -> Sequence[np.ndarray]:
         count = len(rows[0])
-        with threads_for(min(count, _ROWS_AT_ONCE) * self._size):
-            if count <= _ROWS_AT_ONCE:
+        size = piece_size(rows, count) or _ROWS_AT_ONCE
+        with threads_for(min(count, size) * self._size):
+            if count <= size:
                 return traced.unchecked(*rows)
-            return _in_pieces(lambda piece: traced.unchecked(*piece), rows, count, _ROWS_AT_ONCE)
+            return _in_pieces(lambda piece: traced.unchecked(*piece), rows, count, size)
 
     def _inspect(self) -> None:
         self.row_wise = self._trace and is_row_wise(self.policy)

@@ -70,10 +70,11 @@ class ObservationNormalizer(nn.Module):
                 observation = observation | {key: part(observation[key])}
         return observation
 
-    def update(self, observations: dict[Any, np.ndarray]) -> None:
-        """`observations` has rows under the keys that a rollout gives them."""
+    def update(self, observations: dict[Any, np.ndarray], mask: np.ndarray | None) -> None:
+        """`observations` has rows under the keys that a rollout gives them. `mask` picks some."""
         for key, part in zip(self._keys, self.parts, strict=True):
-            part.update(observations["observation" if key is None else ("observation", key)])  # type: ignore[operator]
+            rows = observations["observation" if key is None else ("observation", key)]
+            part.update(rows if mask is None else rows[mask.ravel()])  # type: ignore[operator]
 
 
 class Normalized(BaseFeaturesExtractor):

@@ -11,8 +11,11 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from pg_plugins.estimators import GAE, KStepTD, MonteCarlo
 from pg_plugins.sb3.policy_calls import SCRATCH
-from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, padded_size
+from pg_plugins.sb3.rollouts.images import piece_size
+from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, flat, padded_size
 from pg_plugins.tracing import Traced
+
+Q_VALUE = "state_action_value"
 
 
 class Estimation:
@@ -23,6 +26,7 @@ class Estimation:
         self._guard = self.latest = Traced(
             tuple, [estimator], ignored=SCRATCH, device=device, enabled=trace
         )
+        self._plain = Traced(tuple, [], device=device, enabled=False)
 
     def __call__(self, rollout: Rollout, last_values: np.ndarray, more: Arrays, pad: bool) -> None:
         """`more` has the `"reward"` and `"done"` of each step, and may have other entries.
@@ -41,25 +45,32 @@ class Estimation:
         if rollout.mask is not None:
             inputs[MASK] = rollout.mask
         steps = len(next_values)
-        if pad:
+        # Padding and a trace would each copy the images.
+        as_they_are = self._reads_observations() and piece_size(
+            map(flat, rollout.observations().values()), next_values.size
+        )
+        if pad and not as_they_are:
             times = np.arange(padded_size(steps))
             inputs = {key: x.take(times, 0, mode="clip") for key, x in inputs.items()}
             inputs[MASK][steps:] = False
-        advantages, returns = self._call(inputs)
+        advantages, returns = self._call(inputs, self._plain if as_they_are else self._guard)
         buffer.advantages, buffer.returns = advantages[:steps], returns[:steps]
 
     def _reads_observations(self) -> bool:
         stock = type(self.estimator) in (GAE, KStepTD, MonteCarlo)
         return not stock or vars(self.estimator).get("baseline") not in (None, "mean", "value")
 
-    def _call(self, inputs: Arrays) -> list[np.ndarray]:
-        self.latest = self._guard.alongside(self._estimate, tuple(inputs))
+    def _call(self, inputs: Arrays, guard: Traced) -> list[np.ndarray]:
+        self.latest = guard.alongside(self._estimate, tuple(inputs))
         attributes = vars(self.estimator)
-        critic, attributes["value_network"] = attributes["value_network"], None
+        networks = {"value_network": attributes["value_network"]}
+        if Q_VALUE in inputs:
+            networks["q_network"] = attributes["q_network"]
+        attributes.update(dict.fromkeys(networks))
         try:
             return self.latest(*inputs.values())
         finally:
-            attributes["value_network"] = critic
+            attributes.update(networks)
 
     def _estimate(self, keys: Sequence[NestedKey], *tensors: Tensor) -> list[Tensor]:
         steps, envs = tensors[0].shape[:2]

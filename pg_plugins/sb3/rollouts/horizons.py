@@ -1,5 +1,7 @@
 """When a rollout ends, and which of its steps count."""
 
+from contextlib import suppress
+
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv
@@ -79,16 +81,20 @@ class WholeEpisodes(FixedSteps):
 
 
 def _resize(buffer: RolloutBuffer, size: int) -> None:
-    def resized(array: np.ndarray) -> np.ndarray:
-        if size <= len(array):
-            return array[:size]
-        return np.concatenate(
-            [array, np.zeros_like(array, shape=(size - len(array), *array.shape[1:]))]
-        )
-
-    for owner in (vars(buffer), buffer.observations):
-        for name, value in owner.items() if isinstance(owner, dict) else ():
-            steps = (buffer.buffer_size, buffer.n_envs)
-            if isinstance(value, np.ndarray) and value.shape[:2] == steps:
-                owner[name] = resized(value)
+    steps = (buffer.buffer_size, buffer.n_envs)
+    for owner in (x for x in (vars(buffer), buffer.observations) if isinstance(x, dict)):
+        for name in owner:
+            if isinstance(owner[name], np.ndarray) and owner[name].shape[:2] == steps:
+                owner[name] = owner[name][:size] if size <= steps[0] else _moved(owner, name, size)
     buffer.buffer_size, buffer.full = size, buffer.pos == size
+
+
+def _moved(owner: dict[str, np.ndarray], name: str, size: int) -> np.ndarray:
+    """A longer copy. The old array is freed from its end meanwhile, so no step is held twice."""
+    end, *shape = owner[name].shape
+    longer = np.zeros((size, *shape), owner[name].dtype)  # takes no memory until it is written
+    for start in reversed(range(0, end, end // 8 + 1)):
+        longer[start:end], end = owner[name][start:end], start
+        with suppress(ValueError):  # Other code holds the array, which then stays whole.
+            owner[name].resize((end, *shape))
+    return longer

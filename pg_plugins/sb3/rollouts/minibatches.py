@@ -10,6 +10,7 @@ from pg_plugins.optim import GradientStep
 from pg_plugins.optim.gradient_step import Stats
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policies.context import ACTION_MASK
+from pg_plugins.sb3.rollouts.images import in_pieces, piece_size
 from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, padded_size
 
 
@@ -22,18 +23,24 @@ class Minibatches:
     def __init__(self, step: GradientStep, rollout: Rollout, batch_size: int | None) -> None:
         self._step, self._rollout, self._batch_size = step, rollout, batch_size
         self._data = rollout.rows()
+        count = batch_size or len(self._data["action"])
+        self._large = piece_size(self._data.values(), count) is not None
 
     def __iter__(self) -> Iterator[Stats]:
         rollout, step, data = self._rollout, self._step, self._data
         if not (is_stock(rollout.buffer, "get") and is_stock(rollout.buffer, "_get_samples")):
             yield from map(step.gradient, self._from_custom_buffer())
         elif self._batch_size is None and rollout.mask is None:
-            yield step.gradient(data)
+            pieces = self._large and in_pieces(step.loss_module, data, rollout.counted())
+            yield step.over_pieces(pieces) if pieces else step.gradient(data)
         else:
             rows, gradient = rollout.shuffled_rows(), step.over_rows(data)
             size = self._batch_size or len(rows)
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
+                if self._large and (pieces := in_pieces(step.loss_module, data, batch)):
+                    yield step.over_pieces(pieces)
+                    continue
                 # Sequences are never traced, so their batches may as well have any size.
                 regular = (
                     rollout.mask is None or len(batch) == self._batch_size or rollout.remembers

@@ -84,10 +84,11 @@ class Rollout:
         """`rows`, with the mask if there is one."""
         return self.rows() if self.mask is None else self.rows() | {MASK: self.mask.ravel()}
 
-    def counted_rows(self) -> Arrays:
-        """`rows`, without those that do not count."""
-        rows = self.rows()
-        return rows if self.mask is None else {k: x[self.mask.ravel()] for k, x in rows.items()}
+    def counted(self) -> np.ndarray:
+        """The rows that count, in order."""
+        return (
+            np.arange(self.buffer.rewards.size) if self.mask is None else np.flatnonzero(self.mask)
+        )
 
     def shuffled_rows(self) -> np.ndarray:
         """The rows that count, in the order that SB3's buffer or sb3-contrib's would draw them."""
