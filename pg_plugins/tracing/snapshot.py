@@ -7,6 +7,7 @@ variables and class attributes that it names are walked too.
 
 import dis
 import enum
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -262,7 +263,13 @@ def _trusted(module_name: str | None) -> bool:
 
 
 def _is_foreign_code(item: Any) -> bool:
-    return isinstance(item, types.FunctionType) and not _trusted(item.__globals__.get("__name__"))
+    """Whether a member of a library's class is a patch. Python's own decorators make none."""
+    if not isinstance(item, types.FunctionType):
+        return False
+    home = item.__globals__.get("__name__")
+    if home in sys.stdlib_module_names:
+        return _is_foreign_code(getattr(item, "__wrapped__", None))
+    return not _trusted(home)
 
 
 def _is_plain_object(item: Any) -> bool:

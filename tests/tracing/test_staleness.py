@@ -1,5 +1,6 @@
 """Each way in which a trace can stop being true."""
 
+import reprlib
 import sys
 import time
 import types
@@ -493,3 +494,10 @@ def test_an_error_in_the_function_reaches_the_caller_and_breaks_nothing():
     assert torch.distributions.Distribution._validate_args == validates
     assert_same(traced(*CALLS[0]), eager(function, CALLS[0]))
     assert traced.replayed
+
+
+def test_pythons_own_decorator_on_a_librarys_method_is_no_patch(monkeypatch):
+    """From Python 3.13, every dataclass has such a method."""
+    monkeypatch.setattr(nn.Linear, "extra_repr", reprlib.recursive_repr()(nn.Linear.extra_repr))
+    network = nn.Linear(2, 2)
+    assert check(lambda x: [network(x)], CALLS, [network]).replayed
