@@ -45,14 +45,23 @@ def check_member(content: bytes) -> None:
 
 
 def load_storage(content: bytes, parser: Parser) -> torch.storage.TypedStorage:
-    """A tensor's memory, which torch nests in a pickle as a file in its legacy format."""
+    """A tensor's memory, which torch nests in a pickle as a file in its legacy format.
+
+    Read here, because the newest torch loads that format only from files that it may trust.
+    """
     stream = io.BytesIO(content)
+    pickles = []
     for _ in range(_LEGACY_PICKLES):
-        _check(parser.parse(stream), len(content))
-    storage = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    if storage._untyped_storage.nbytes() > len(content):
+        pickles.append(parser.parse(stream))
+        _check(pickles[-1], len(content))
+    (reference,) = pickles[3].items
+    _, kind, _, _, length, _ = reference.items
+    dtype = torch.serialization.StorageType(kind.qualname).dtype
+    data = content[stream.tell() + 8 :]  # The length comes first, once more.
+    if length * dtype.itemsize > len(data):
         raise ValueError("a tensor is larger than its data")
-    return storage
+    memory = torch.UntypedStorage.from_buffer(data, byte_order="little", dtype=dtype)
+    return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
 
 
 def check_shape(shape: Any, n_bytes: int) -> None:
