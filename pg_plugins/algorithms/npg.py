@@ -37,12 +37,14 @@ class NPG(Algorithm):
         learning_rate: The critic's.
         batch_size: The critic's minibatch.
         n_critic_updates: The critic's epochs.
+        target_kl: A number or a schedule. Annealing it lets the policy settle.
         sub_sampling_factor: The actor's step uses one step in this many.
         options: See :class:`pg_plugins.sb3.base.Algorithm`.
 
     :class:`pg_plugins.optim.NaturalGradientStep` describes the others.
     """
 
+    _schedules = (*Algorithm._schedules, "target_kl")
     _unused_settings = ("vf_coef", "max_grad_norm")
 
     def __init__(
@@ -59,7 +61,7 @@ class NPG(Algorithm):
         n_critic_updates: int = 10,
         gae_lambda: float = 0.95,
         normalize_advantage: bool = True,
-        target_kl: float = 0.01,
+        target_kl: float | Schedule = 0.01,
         sub_sampling_factor: int = 1,
         **options: Any,
     ) -> None:
@@ -72,7 +74,8 @@ class NPG(Algorithm):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        require(0 < self.target_kl < math.inf, "target_kl", "finite and above 0", self.target_kl)
+        if not callable(size := self.target_kl):
+            require(0 < size < math.inf, "target_kl", "finite and above 0", size)
         require_batches(self)
 
     def _loss(self) -> Recipe:
@@ -83,8 +86,10 @@ class NPG(Algorithm):
 
     def _update(self, rollout: Rollout) -> None:
         set_mode(self._trained_policy(), False)
+        size: Any = self._now(self.target_kl)  # A schedule may round to just below 0 at its end.
+        require(-1e-12 < size < math.inf, "target_kl", "finite and at least 0 throughout", size)
         actor_step = self._actor_step(
-            max_kl=self.target_kl, cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
+            max_kl=max(size, 0.0), cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
         )
         backup = Backup(list(self.policy.parameters()), [])
         self._record([self._step_actor(actor_step, rollout)], _LOGGED_AS)
