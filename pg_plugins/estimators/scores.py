@@ -23,6 +23,8 @@ def score_norms(
     """
     everything = torch.ones(tensordict.batch_size, dtype=torch.bool, device=tensordict.device)
     mask = tensordict.get(mask_key, everything).reshape(tensordict.batch_size)
+    if not mask.any():
+        return torch.zeros(*mask.shape, 1, device=mask.device)
     steps = tensordict.select(*actor.in_keys, action_key, strict=False)[mask]
     keys = list(steps.keys(include_nested=True, leaves_only=True))
 

@@ -9,11 +9,10 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from pg_plugins.estimators import MonteCarlo, QMinusV, score_norms
 from pg_plugins.sb3.fast_path import FastPath
-from pg_plugins.sb3.inspection import is_row_wise, is_stock, set_mode
-from pg_plugins.sb3.policies.views import QView
+from pg_plugins.sb3.inspection import is_stock, set_mode
 from pg_plugins.sb3.rollouts.estimation import Q_VALUE, Estimation
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
-from pg_plugins.sb3.rollouts.images import piece_size
+from pg_plugins.sb3.rollouts.images import is_row_wise_view, piece_size
 from pg_plugins.sb3.rollouts.rewards import normalize_rewards
 from pg_plugins.sb3.rollouts.rollout import Arrays, Rollout, as_tensordict, flat
 
@@ -116,18 +115,18 @@ class Advantages(FastPath):
 
     def _from_networks(self, rollout: Rollout) -> Arrays:
         """What the estimator cannot work out itself, or not without making floats of all images."""
-        estimator: Any = self.advantage_module
-        if vars(estimator).get("baseline") == "optimal":
-            key, function = "score_norm", lambda batch: score_norms(self.actor, batch)
-        elif type(estimator) is QMinusV and isinstance(q := estimator.q_network, QView):
-            key, function = Q_VALUE, lambda batch: q(batch)[Q_VALUE]
-        else:
+        estimator, steps = self.advantage_module, rollout.buffer.rewards
+        optimal = vars(estimator).get("baseline") == "optimal"
+        q: Any = estimator.q_network if type(estimator) is QMinusV else None
+        if not optimal and q is None:
             return {}
-        rows, steps = rollout.masked_rows(), rollout.buffer.rewards
+        rows = rollout.masked_rows()
         size = piece_size(rows.values(), steps.size)
-        if key == Q_VALUE and not (size and is_row_wise(self._trained_policy())):
+        if not (optimal or (size and is_row_wise_view(q))):
             return {}
+        pieces = as_tensordict(rows, torch.device("cpu")).split(size or steps.size)
+        batches = (piece.to(self.device) for piece in pieces)
         with torch.no_grad():
-            pieces = as_tensordict(rows, torch.device("cpu")).split(size or steps.size)
-            numbers = torch.cat([function(piece.to(self.device)) for piece in pieces])
-        return {key: numbers.numpy(force=True).reshape(steps.shape)}
+            parts = [score_norms(self.actor, x) if optimal else q(x)[Q_VALUE] for x in batches]
+        numbers = torch.cat(parts).numpy(force=True).reshape(steps.shape)
+        return {"score_norm" if optimal else Q_VALUE: numbers}

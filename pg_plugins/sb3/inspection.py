@@ -7,6 +7,7 @@ from sb3_contrib.common.maskable import policies as maskable
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3.common import callbacks, distributions, policies, torch_layers
 from torch import nn
+from torchrl.objectives import LossModule
 
 _QUIET_CALLBACKS = (
     *(callbacks.CheckpointCallback, callbacks.ProgressBarCallback, callbacks.LogEveryNTimesteps),
@@ -23,6 +24,7 @@ _ROW_WISE_LAYERS = {
     *(torch_layers.CombinedExtractor, torch_layers.FlattenExtractor, torch_layers.MlpExtractor),
     *(policies.ActorCriticPolicy, policies.MultiInputActorCriticPolicy),
     *(maskable.MaskableActorCriticPolicy, maskable.MaskableMultiInputActorCriticPolicy),
+    maskable.MaskableActorCriticCnnPolicy,
 }
 
 
@@ -54,6 +56,11 @@ def is_row_wise(policy: policies.ActorCriticPolicy) -> bool:
         and (stock or _is_ours(type(policy.action_dist)))
         and all(_is_plain_layer(module) for module in policy.modules())
     )
+
+
+def is_our_own(module: nn.Module) -> bool:
+    """Whether the module is of a class of ours, with no hook or patch."""
+    return _is_ours(type(module)) and _is_unchanged(module)
 
 
 def critic_layers(policy: policies.ActorCriticPolicy) -> list[nn.Module]:
@@ -99,8 +106,14 @@ def _is_plain_layer(module: nn.Module) -> bool:
     extended = type(module).__mro__[len(ours)]
     layer = getattr(ours[0], "row_wise", extended in _ROW_WISE_LAYERS) if ours else False
     layer = layer or type(module) in _ROW_WISE_LAYERS
+    return layer and _is_unchanged(module)
+
+
+def _is_unchanged(module: nn.Module) -> bool:
     patched = any(callable(getattr(type(module), name, None)) for name in vars(module))
-    return layer and not (patched or module._forward_hooks or module._forward_pre_hooks)
+    # TorchRL gives every loss one hook, which only warns.
+    before = (getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values())
+    return not (patched or module._forward_hooks or set(before) - {LossModule.__module__})
 
 
 def _is_ours(kind: type) -> bool:

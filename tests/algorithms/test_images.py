@@ -1,5 +1,7 @@
 """A large batch of images goes through the networks in pieces, and gives the same update."""
 
+import weakref
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import policies
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.nn.utils import parameters_to_vector
@@ -137,6 +140,48 @@ def test_code_that_may_mix_rows_gets_the_whole_batch(settings, policy, small_pie
     small_pieces()
     trained(A2C, {"n_steps": 21, "trace": False, **settings}, **policy)
     assert max(converted) == 42
+
+
+@pytest.mark.parametrize("part", ["", "critic_network"])
+def test_a_part_with_a_hook_gets_the_whole_batch(part, small_pieces, converted):
+    small_pieces()
+    model = A2C("MlpPolicy", DummyVecEnv([Frames] * 2), n_steps=21)
+    model.loss_module.get_submodule(part).register_forward_pre_hook(lambda *_: None)
+    model.learn(1)
+    assert max(converted) == 42
+
+
+def test_the_optimal_baseline_takes_pieces_in_which_no_step_counts(small_pieces):
+    def model():
+        envs = DummyVecEnv([Frames] * 3 * PIECE)
+        return REINFORCE("MlpPolicy", envs, n_episodes=3, baseline="optimal", seed=0).learn(1)
+
+    whole = model().rollout_buffer.advantages
+    small_pieces()
+    np.testing.assert_allclose(model().rollout_buffer.advantages, whole, atol=1e-5)
+
+
+def test_bytes_without_a_channel_axis_are_images():
+    frames = np.zeros((1000, 128, 128), np.uint8)
+    assert images.piece_size([frames], 1000) == 128
+    assert images.piece_size([frames], 512) is None
+    assert images.piece_size([frames.view(np.float32)], 1000) is None
+
+
+def test_a_callback_does_not_keep_the_last_rollout_alive():
+    class Counting(BaseCallback):
+        passive = True
+
+        def _on_step(self):
+            return True
+
+        def _on_rollout_start(self):
+            arrays.append(weakref.ref(self.model.rollout_buffer.observations))
+            alive.append(sum(array() is not None for array in arrays))
+
+    arrays, alive = [], []
+    A2C("MlpPolicy", DummyVecEnv([Frames])).learn(15, Counting())
+    assert alive == [1, 1, 1]
 
 
 @pytest.mark.parametrize("held", [False, True])

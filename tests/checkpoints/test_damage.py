@@ -135,6 +135,19 @@ def test_a_small_file_of_a_vast_tensor(path):
     assert_refused(path, "larger than its data")
 
 
+@pytest.mark.parametrize(("stated", "held"), [(7, 6), (6, 5), (6, 7)])
+def test_a_tensors_memory_of_the_wrong_size(path, stated, held):
+    load, (content,) = torch.zeros(6)._typed_storage().__reduce__()
+    damaged = content[:-32] + stated.to_bytes(8, "little") + bytes(4 * held)
+
+    class Memory:
+        def __reduce__(self):
+            return load, (damaged,)
+
+    set_entry(path, "note", pickle.dumps(Memory()))
+    assert_refused(path, "differs in size from its data")
+
+
 @pytest.mark.parametrize("net_arch", [[10_000, 10_000], [10**7, 10**7], [10**15]])
 def test_a_small_file_of_a_vast_network(path, net_arch):
     set_entry(path, "policy_kwargs", {"net_arch": net_arch})

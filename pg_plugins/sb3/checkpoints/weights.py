@@ -57,9 +57,9 @@ def load_storage(content: bytes, parser: Parser) -> torch.storage.TypedStorage:
     (reference,) = pickles[3].items
     _, kind, _, _, length, _ = reference.items
     dtype = torch.serialization.StorageType(kind.qualname).dtype
-    data = content[stream.tell() + 8 :]  # The length comes first, once more.
-    if length * dtype.itemsize > len(data):
-        raise ValueError("a tensor is larger than its data")
+    stated, data = int.from_bytes(stream.read(8), "little"), stream.read()
+    if stated != length or length * dtype.itemsize != len(data):
+        raise ValueError("a tensor differs in size from its data")
     memory = torch.UntypedStorage.from_buffer(data, byte_order="little", dtype=dtype)
     return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
 

@@ -141,10 +141,11 @@ class Recording:
         return rollout
 
     def latest_observation(self) -> Observation:
+        """A copy: a view in a callback's `locals` would keep this rollout beside the next."""
         rows, at, like = self.buffer.observations, self.buffer.pos - 1, self._model._last_obs
         if isinstance(rows, dict):
-            return {key: part[at].reshape(like[key].shape) for key, part in rows.items()}
-        return rows[at].reshape(like.shape)
+            return {key: part[at].reshape(like[key].shape).copy() for key, part in rows.items()}
+        return rows[at].reshape(like.shape).copy()
 
     def _require_finite(self, **quantities: np.ndarray) -> None:
         for name, array in quantities.items():
