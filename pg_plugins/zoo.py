@@ -12,6 +12,7 @@ from optuna import Trial
 
 import pg_plugins
 from pg_plugins.evaluation import EvalCallback, InEnv
+from pg_plugins.runs.named import schedule
 
 # The Zoo's name -> class name.
 NAMES = {
@@ -40,6 +41,8 @@ def register() -> None:
     for table in (samplers, converters):
         table.update(npg=table["trpo"], maskableppo=table["ppo"])
     ExperimentManager.__init__ = _with_our_config(ExperimentManager.__init__)  # type: ignore[method-assign]
+    schedules = _with_our_schedules(ExperimentManager._preprocess_schedules)
+    ExperimentManager._preprocess_schedules = staticmethod(schedules)  # type: ignore[method-assign]
     _mask_evaluations(import_module("rl_zoo3.exp_manager"))
     _mask_replays(import_module("rl_zoo3.enjoy"))
 
@@ -77,6 +80,18 @@ def _with_our_config(construct: Callable[..., None]) -> Callable[..., None]:
             manager.config = __file__
 
     return __init__
+
+
+def _with_our_schedules(convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    """The Zoo reads `lin_...` only under the names of SB3's own schedules."""
+
+    def converted(settings: dict[str, Any]) -> dict[str, Any]:
+        for name in ("critic_learning_rate", "target_kl"):
+            if isinstance(settings.get(name), str):
+                settings[name] = schedule(name, settings[name])
+        return convert(settings)
+
+    return converted
 
 
 def _sample_reinforce(trial: Trial, *_: Any) -> dict[str, Any]:

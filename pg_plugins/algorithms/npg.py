@@ -88,6 +88,8 @@ class NPG(Algorithm):
         set_mode(self._trained_policy(), False)
         size: Any = self._now(self.target_kl)  # A schedule may round to just below 0 at its end.
         require(-1e-12 < size < math.inf, "target_kl", "finite and at least 0 throughout", size)
+        if callable(self.target_kl):
+            self.logger.record("train/target_kl", size)
         actor_step = self._actor_step(
             max_kl=max(size, 0.0), cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
         )

@@ -50,7 +50,7 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
         env: A Gymnasium id, of which `build` makes `n_envs` copies, or any env or vector env that
             the algorithms take, which is used as it is.
         changes: Arguments of the constructor, `policy` or `steps`. With an id, also `n_envs` or
-            `env_kwargs`.
+            `env_kwargs`. A schedule may also be written as in YAML.
     """
     policy = changes.pop("policy", None)
     run = {key: changes.pop(key) for key in RUN_KEYS if key in changes and key != "seed"}
@@ -63,7 +63,10 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
     )
     task = _task(asked) if isinstance(env, str) else Task.of(env)
     match, run = find(asked.algo, task), asked.only([*run, "algo", "env"])
-    tuned = Settings.from_data(fitted(match.data, run | changes | {"policy": policy}, task) | run)
+    data = fitted(match.data, run | changes | {"policy": policy}, task)
+    names = algorithm_class(asked)._schedules
+    lines = {key: changes.pop(key) for key in names if isinstance(changes.get(key), dict | str)}
+    tuned = Settings.from_data(merged(data, lines) | run)
     return Preset(
         match.name,
         algo if isinstance(algo, type) else algorithm_class(tuned),

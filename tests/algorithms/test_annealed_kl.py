@@ -20,6 +20,7 @@ def test_each_update_takes_the_size_that_is_due(algorithm):
     for by_hand.target_kl in (0.03, 0.02, 0.01):
         by_hand.learn(32, reset_num_timesteps=False)
     assert_same_weights(annealed, by_hand)
+    assert annealed.logger.name_to_value["train/target_kl"] == pytest.approx(0.01)
 
 
 @both

@@ -144,3 +144,11 @@ def test_a_stopped_run_resumes_though_its_preset_has_changed(cli, presets, monke
         assert "holds a run whose" in cli(*TRAIN, *other, "--out", folder, status=1).err
     assert "Resuming from step 128" in cli(*TRAIN, *out, "--set", "device=cpu").err
     assert logged_steps(folder) == [64, 128, 192, 256]
+
+
+@pytest.mark.parametrize(
+    ("given", "halfway"), [({"start": 0.1}, 0.05), ({"end": 0.004}, 0.003), ("lin_0.2", 0.1)]
+)
+def test_python_takes_a_schedule_as_yaml_writes_it(given, halfway):
+    rate = preset("ppo", "CartPole-v1", learning_rate=given).arguments["learning_rate"]
+    assert rate(0.5) == pytest.approx(halfway)

@@ -187,3 +187,9 @@ def test_other_algorithms_stay_and_a_second_call_changes_nothing():
 def test_an_unknown_command_gets_the_usage(run, command):
     with pytest.raises(SystemExit, match="train,enjoy"):
         run(command)
+
+
+def test_a_schedule_that_sb3_lacks(run):
+    settings = "-params n_steps:64 target_kl:'lin_0.02'"
+    (trained,) = run(f"{TRAIN} --algo trpo --env CartPole-v1 -n 32 {settings}")
+    assert trained.target_kl(0.5) == pytest.approx(0.01)
