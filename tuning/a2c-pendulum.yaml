@@ -6,11 +6,11 @@ normalize_observations: true
 learning_rate: {end: 0}
 policy_kwargs: {net_arch: [64, 64]}
 
-trials: 24
+trials: 16
 seeds: 2
-objective: auc
+objective: final
 episodes: 5
-finalists: 3
+finalists: 2
 finalist_seeds: 3
 space:
   one_minus_gamma: {low: 0.02, high: 0.12, log: true}

@@ -5,11 +5,11 @@ n_envs: 8
 normalize_observations: true
 learning_rate: {end: 0}
 
-trials: 24
+trials: 16
 seeds: 2
 objective: auc
 episodes: 5
-finalists: 3
+finalists: 2
 finalist_seeds: 3
 space:
   one_minus_gamma: {low: 0.005, high: 0.05, log: true}

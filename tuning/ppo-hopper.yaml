@@ -1,12 +1,27 @@
-# Needs gymnasium[mujoco].
+# Needs gymnasium[mujoco]. Runs are long, so pilot runs set the fixed values and narrow ranges.
 algo: ppo
 env: Hopper-v5
-steps: 500_000
-trials: 100
+steps: 400_000
+n_envs: 8
 normalize_observations: true
 normalize_rewards: true
+n_steps: 256
+batch_size: 256
+n_epochs: 10
+clip_range: 0.2
+recompute_advantages: true
+learning_rate: {end: 0}
 ent_coef: 0
+policy_kwargs: {net_arch: [64, 64], activation_fn: Tanh}
+
+trials: 6
+seeds: 1
+episodes: 3
+pruner: {name: median, n_startup_trials: 2}
+finalists: 2
+finalist_seeds: 1
 space:
-  learning_rate: {low: 3e-5, high: 1e-3, log: true}
-  log2_n_steps: {low: 9, high: 12}
-  vf_coef: {low: 0.25, high: 1}
+  learning_rate.start: {low: 4e-4, high: 8e-4, log: true}
+  one_minus_gamma: {low: 0.004, high: 0.008, log: true}
+  gae_lambda: {low: 0.93, high: 0.97}
+  policy_kwargs.log_std_init: {low: -0.9, high: -0.4}

@@ -5,11 +5,11 @@ n_envs: 8
 normalize_observations: true
 learning_rate: {end: 0}
 
-trials: 20
+trials: 14
 seeds: 1
 objective: auc
 episodes: 5
-finalists: 3
+finalists: 2
 finalist_seeds: 3
 space:
   one_minus_gamma: {low: 0.003, high: 0.03, log: true}

@@ -1,7 +1,8 @@
-"""What one of PPO's options gains, with a preset's other settings held fixed."""
+"""What an option gains, with a preset's other settings held fixed."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,26 +11,38 @@ from benchmarks.presets.scores import curve, settings_from
 from benchmarks.timing import header, row
 from pg_plugins.tuning.verdict import Verdict
 
-ENVS = ("CartPole-v1", "Pendulum-v1")
+ROWS = (
+    ("recompute_advantages", "ppo", "CartPole-v1"),
+    ("recompute_advantages", "ppo", "Pendulum-v1"),
+    ("normalize_rewards", "ppo", "Pendulum-v1"),
+    ("target_kl", "npg", "Pendulum-v1"),
+)
+
+
+def on_and_off(value: Any) -> tuple[Any, Any]:
+    """A switch's two states, or a schedule and the constant of the same mean."""
+    return (
+        (value, (value["start"] + value["end"]) / 2) if isinstance(value, dict) else (True, False)
+    )
 
 
 def ablation(
-    pattern: str,
-    out: Path,
-    workers: int,
-    seeds: int,
-    steps: int | None,
-    option: str,
-    **scoring: int,
+    pattern: str, out: Path, workers: int, seeds: int, steps: int | None, **scoring: int
 ) -> None:
-    """Score the PPO presets' learning curves with an option on and off."""
-    header("Env", "Steps", f"With `{option}`", "Without", "Gain")
-    for env in (env for env in ENVS if re.search(pattern, env, re.IGNORECASE)):
-        areas = []
-        for value in (True, False):
-            given = {"algo": "ppo", "env": env, option: value} | ({"steps": steps} if steps else {})
-            run = settings_from("preset", given)
-            jobs = [{"run": run | {"seed": seed}} | scoring for seed in held_out_seeds(seeds)]
-            areas.append(np.mean(results(curve, jobs, out, workers), 1))
-        verdict = Verdict.from_scores(*areas)
-        row([env, f"{run['steps']:,}", verdict.tuned, verdict.defaults, verdict.gain])
+    """Score presets with an option on and off: along the learning curve, and at its end."""
+    header("Option", "Preset", "Curve: with", "Without", "Gain", "Final: with", "Without", "Gain")
+    for option, algo, env in ROWS:
+        if not re.search(pattern, f"{option} {algo} {env}", re.IGNORECASE):
+            continue
+        run = settings_from(
+            "preset", {"algo": algo, "env": env} | ({"steps": steps} if steps else {})
+        )
+        sides = []
+        for value in on_and_off(run.get(option)):
+            runs = (run | {option: value, "seed": seed} for seed in held_out_seeds(seeds))
+            sides.append(results(curve, [{"run": each} | scoring for each in runs], out, workers))
+        curves, cells = np.array(sides), []
+        for scores in (curves.mean(-1), curves[..., -1]):
+            verdict = Verdict.from_scores(*scores)
+            cells += [verdict.tuned, verdict.defaults, verdict.gain]
+        row([f"`{option}`", f"{algo}, {env}", *cells])

@@ -3,15 +3,16 @@ env: Pendulum-v1
 steps: 100000
 n_envs: 8
 normalize_observations: true
+target_kl:
+  end: 0
+  start: 0.009697648428344217
 policy_kwargs:
   activation_fn: ReLU
-  log_std_init: -0.32600193356171087
-cg_damping: 0.07952206891896924
-gae_lambda: 0.863485905437609
-learning_rate: 0.002681301897836887
-batch_size: 512
-n_steps: 64
+  log_std_init: 0.39394429636432116
+cg_damping: 0.027380096858317052
+gae_lambda: 0.8237455437908489
+learning_rate: 0.0008839119655145652
+batch_size: 256
+n_steps: 128
 n_critic_updates: 15
-normalize_rewards: true
-gamma: 0.907722582045
-target_kl: 0.020518170261322598
+gamma: 0.948926440938

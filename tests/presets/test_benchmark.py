@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.presets import scores, solve
+from benchmarks.presets import general, scores, solve
 from benchmarks.presets.__main__ import parser
+from benchmarks.presets.ablation import on_and_off
 from pg_plugins.runs.yaml_data import dump_yaml, read_yaml
 
 KEPT = {"algo": "ppo", "env": "CartPole-v1", "steps": 64, "n_steps": 32, "batch_size": 32}
@@ -81,4 +82,20 @@ def test_the_story_is_drawn(run):
 
 def test_an_option_is_scored_on_and_off(run):
     table = run("ablation", "cartpole", *SMALL, "--steps", "64", "--evaluations", "2")
-    assert "| CartPole-v1 | 64 |" in table
+    assert "| `recompute_advantages` | ppo, CartPole-v1 |" in table
+    assert on_and_off({"start": 3, "end": 1}) == ({"start": 3, "end": 1}, 2)
+
+
+def test_a_general_study_writes_a_preset_that_is_scored_on_other_envs(run, presets, monkeypatch):
+    study = {key: value for key, value in KEPT.items() if key != "env"} | {
+        "trials": 2,
+        "space": {"learning_rate": [0.001]},
+        "tasks": {"CartPole-v1": [32, 0, 500], "FrozenLake-v1": [32, 0, 1]},
+        "held_out": {"Blackjack-v1": 32},
+    }
+    Path("ppo-discrete.yaml").write_text(dump_yaml(study))
+    monkeypatch.setattr(general, "STUDIES", Path())
+    run("generalize", "discrete")
+    found = read_yaml(presets / "ppo-discrete.yaml")
+    assert (found["learning_rate"], found["steps"], "env" in found) == (0.001, 64, False)
+    assert "| ppo-discrete | Blackjack-v1 | 32 |" in run("unknown", "discrete", *SMALL)

@@ -7,6 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
+from benchmarks.presets import general
 from benchmarks.presets.adopt import trimmed
 from benchmarks.presets.jobs import held_out_seeds
 from pg_plugins import preset
@@ -31,17 +32,22 @@ def test_every_preset_is_found_and_builds(name):
     assert "seed" not in FILES[name]
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if "env" in FILES[name]])
-def test_an_envs_preset_is_a_point_of_its_studys_space(name):
-    data, plan = FILES[name], Plan.from_settings(read_settings(STUDIES / f"{name}.yaml"))
-    space = SearchSpace(plan.settings, plan.space, gym.make(plan.settings.env))
+@pytest.mark.parametrize("name", FILES)
+def test_a_preset_is_a_point_of_its_studys_space(name):
+    data = FILES[name]
+    if "env" in data:
+        plan = Plan.from_settings(read_settings(STUDIES / f"{name}.yaml"))
+        space = SearchSpace(plan.settings, plan.space, gym.make(plan.settings.env))
+        assert file_of(data["algo"], data["env"]).stem == name
+    else:
+        plan, space = general.plan_and_space(read_config(general.STUDIES / f"{name}.yaml"))
+        data = data | {"env": plan.settings.env}
     params = {}
     for p in space.parameters:
         *outer, key = setting_of(p.name).split(".")
         value = reduce(lambda inner, k: inner.get(k, {}), outer, data).get(key, p.default)
         params[p.name] = replace(p, default=value).nearest_to_default()
     assert trimmed(replace(space.settings(params), steps=data["steps"])) == data
-    assert file_of(data["algo"], data["env"]).stem == name
 
 
 def test_no_study_comes_near_the_held_out_seeds():

@@ -1,0 +1,27 @@
+# For `python -m benchmarks.presets generalize`. Needs gymnasium[box2d,mujoco].
+algo: trpo
+steps: 300_000
+n_envs: 8
+normalize_observations: true
+normalize_rewards: true
+batch_size: 256
+n_critic_updates: 10
+cg_damping: 0.1
+learning_rate: 1e-3
+target_kl: {end: 0}
+policy_kwargs: {net_arch: [64, 64]}
+
+trials: 10
+space:  # Narrow, so that what wins in short runs is still safe in long ones.
+  target_kl.start: {low: 0.007, high: 0.03, log: true}
+  one_minus_gamma: {low: 0.005, high: 0.02, log: true}
+  gae_lambda: {low: 0.9, high: 0.97}
+  log2_n_steps: {low: 7, high: 8}
+tasks:  # The steps of a run, and the returns that count as 0 and as 1.
+  CartPole-v1: [40_000, 20, 500]
+  Acrobot-v1: [50_000, -500, -80]
+  LunarLander-v3: [100_000, -200, 250]
+held_out:
+  MountainCar-v0: 100_000
+  FrozenLake-v1: 100_000
+  Blackjack-v1: 100_000
