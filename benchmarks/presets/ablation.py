@@ -12,18 +12,19 @@ from benchmarks.timing import header, row
 from pg_plugins.tuning.verdict import Verdict
 
 ROWS = (
-    ("recompute_advantages", "ppo", "CartPole-v1"),
-    ("recompute_advantages", "ppo", "Pendulum-v1"),
-    ("normalize_rewards", "ppo", "Pendulum-v1"),
-    ("target_kl", "npg", "Pendulum-v1"),
+    ("recompute_advantages", "off", "ppo", "CartPole-v1"),
+    ("recompute_advantages", "off", "ppo", "Pendulum-v1"),
+    ("normalize_rewards", "off", "ppo", "Pendulum-v1"),
+    ("target_kl", "its start", "npg", "Pendulum-v1"),
+    ("target_kl", "its mean", "npg", "Pendulum-v1"),
 )
 
 
-def on_and_off(value: Any) -> tuple[Any, Any]:
-    """A switch's two states, or a schedule and the constant of the same mean."""
-    return (
-        (value, (value["start"] + value["end"]) / 2) if isinstance(value, dict) else (True, False)
-    )
+def on_and_off(value: Any, other: str) -> tuple[Any, Any]:
+    """A switch's two states, or a schedule and the constant that `other` names."""
+    if other == "off":
+        return True, False
+    return value, value["start"] if other == "its start" else (value["start"] + value["end"]) / 2
 
 
 def ablation(
@@ -31,18 +32,18 @@ def ablation(
 ) -> None:
     """Score presets with an option on and off: along the learning curve, and at its end."""
     header("Option", "Preset", "Curve: with", "Without", "Gain", "Final: with", "Without", "Gain")
-    for option, algo, env in ROWS:
+    for option, other, algo, env in ROWS:
         if not re.search(pattern, f"{option} {algo} {env}", re.IGNORECASE):
             continue
         run = settings_from(
             "preset", {"algo": algo, "env": env} | ({"steps": steps} if steps else {})
         )
         sides = []
-        for value in on_and_off(run.get(option)):
+        for value in on_and_off(run.get(option), other):
             runs = (run | {option: value, "seed": seed} for seed in held_out_seeds(seeds))
             sides.append(results(curve, [{"run": each} | scoring for each in runs], out, workers))
         curves, cells = np.array(sides), []
         for scores in (curves.mean(-1), curves[..., -1]):
             verdict = Verdict.from_scores(*scores)
             cells += [verdict.tuned, verdict.defaults, verdict.gain]
-        row([f"`{option}`", f"{algo}, {env}", *cells])
+        row([f"`{option}`, or {other}", f"{algo}, {env}", *cells])

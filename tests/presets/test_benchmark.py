@@ -82,8 +82,12 @@ def test_the_story_is_drawn(run):
 
 def test_an_option_is_scored_on_and_off(run):
     table = run("ablation", "cartpole", *SMALL, "--steps", "64", "--evaluations", "2")
-    assert "| `recompute_advantages` | ppo, CartPole-v1 |" in table
-    assert on_and_off({"start": 3, "end": 1}) == ({"start": 3, "end": 1}, 2)
+    assert "| `recompute_advantages`, or off | ppo, CartPole-v1 |" in table
+    line = {"start": 3, "end": 1}
+    assert [on_and_off(line, other) for other in ("its start", "its mean")] == [
+        (line, 3),
+        (line, 2),
+    ]
 
 
 def test_a_general_study_writes_a_preset_that_is_scored_on_other_envs(run, presets, monkeypatch):
