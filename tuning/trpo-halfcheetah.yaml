@@ -22,5 +22,5 @@ space:
   target_kl: {low: 0.02, high: 0.04, log: true}
   one_minus_gamma: {low: 0.02, high: 0.035, log: true}
   gae_lambda: {low: 0.85, high: 0.92}
-  policy_kwargs.activation_fn: [ReLU, SiLU]
+  policy_kwargs.activation_fn: [Tanh, ReLU, SiLU]
   policy_kwargs.log_std_init: {low: -1.2, high: -0.7}
