@@ -1,3 +1,4 @@
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -10,10 +11,13 @@ from torchrl.envs import (
     EnvBase,
     GymEnv,
     GymWrapper,
+    ParallelEnv,
     PendulumEnv,
     RewardSum,
     SerialEnv,
     StepCounter,
+    TransformedEnv,
+    VecNormV2,
 )
 
 from pg_plugins import PPO
@@ -142,3 +146,82 @@ def test_torchrls_own_pendulum_trains(algorithm):
 def test_several_rewards_are_refused():
     with pytest.raises(ValueError, match="one scalar reward"):
         as_vec_env(Specs(data.Categorical(2), rewards=2))
+
+
+class SelfResetting(EnvBase):
+    """Observes its step count. The step that is cut off at `length` shows the next episode's 0."""
+
+    def __init__(self, length=3, dtype=torch.float32):
+        super().__init__(batch_size=np.shape(length))
+        self.length, self.kind = torch.tensor(length)[..., None], dtype
+        self.observation_spec_unbatched = data.Composite(observation=data.Unbounded(1, dtype=dtype))
+        self.action_spec_unbatched = data.Categorical(2)
+        self.reward_spec_unbatched = data.Unbounded(1)
+        flags = {key: data.Binary(1, dtype=torch.bool) for key in ("terminated", "truncated")}
+        self.done_spec_unbatched = data.Composite(flags)
+
+    def _reset(self, state):
+        self.time = torch.zeros_like(self.length)
+        return TensorDict(observation=self.time.to(self.kind), batch_size=self.batch_size)
+
+    def _step(self, state):
+        self.time = (self.time + 1) % self.length
+        cut = self.time == 0
+        flags = {"done": cut, "truncated": cut.clone(), "terminated": torch.zeros_like(cut)}
+        outcome = {"observation": self.time.to(self.kind), "reward": torch.ones(cut.shape)}
+        return TensorDict(outcome | flags, self.batch_size)
+
+    def _set_seed(self, seed):
+        pass
+
+
+def resetting(*args, **kwargs):
+    return SelfResetting(*args, auto_reset=True, **kwargs)
+
+
+def natively(lengths):
+    env = SelfResetting(lengths)
+    env._torchrl_native_autoreset = True  # as TorchRL's wrappers of Isaac Lab and mjlab set it
+    return env
+
+
+def blanked(length):
+    """Marks its final observations with NaN, as TorchRL does for a simulator that gives none."""
+
+    def blank(state):
+        return state.set("observation", state["observation"].masked_fill(state["done"], torch.nan))
+
+    return SelfResetting(length).append_transform(blank)
+
+
+counting = partial(resetting, dtype=torch.int64)  # Its mark for a lost observation is -1.
+SELF_RESETTING = {
+    "floats": (resetting, [3]),
+    "integers": (counting, [3]),
+    "unmarked": (lambda: resetting(auto_reset_replace=False), [3]),
+    "batched": (lambda: resetting([2, 3]), [2, 3]),
+    "transformed": (lambda: TransformedEnv(counting([2, 3]), StepCounter()), [2, 3]),
+    "serial": (lambda: SerialEnv(2, [partial(counting, 2), partial(counting, 3)]), [2, 3]),
+    "parallel": (lambda: ParallelEnv(2, counting, mp_start_method="fork"), [3, 3]),
+    "native": (lambda: natively([2, 3]), [2, 3]),
+    "blanked": (lambda: blanked(3), [3]),
+}
+
+
+@pytest.mark.parametrize("kind", SELF_RESETTING)
+def test_the_last_observation_seen_stands_in_for_a_lost_final_one(kind):
+    make, lengths = SELF_RESETTING[kind]
+    with closing(as_vec_env(make())) as venv:
+        found = transitions(venv, 6)
+    true = {2: [(0, 1), (1, 1)] * 3, 3: [(0, 1), (1, 2), (2, 2)] * 2}
+    for steps, length in zip(found, lengths, strict=True):
+        assert [(*step["from"], *step["to"]) for step in steps] == true[length]
+        assert [s["episode"] for s in steps if s["truncated"]] == [(length, length)] * (6 // length)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_an_env_that_resets_itself_trains_under_running_statistics(algorithm):
+    env = resetting().append_transform(VecNormV2(in_keys=["observation"]))
+    model = tiny(algorithm, env).learn(9)
+    assert {(episode["r"], episode["l"]) for episode in model.ep_info_buffer} == {(3, 3)}
+    assert np.isfinite(model.policy.parameters_to_vector()).all()

@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.libs.gym import terminal_obs_reader
 
 from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
+from pg_plugins.sb3.envs.torchrl_resets import has_nan, keep_observations_finite, self_resetting
 
 # What StepCounter, RewardSum and InitTracker add to the observation spec is not for the policy.
 _BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
@@ -22,6 +23,8 @@ class TorchRLVecEnv(BatchedVecEnv):
     """A single-agent ``EnvBase`` of any batch size. One-hot actions are given as indices.
 
     Several actions make a Dict. An ``"action_mask"`` entry is the env's ``action_masks()``.
+
+    An env that resets itself loses each episode's final observation. The one before stands in.
     """
 
     def __init__(self, env: EnvBase) -> None:
@@ -44,6 +47,10 @@ class TorchRLVecEnv(BatchedVecEnv):
         self._entries = _to_space(observed, hidden | {_MASK}) or _to_space(observed, hidden)
         self._lone = list(self._entries) == ["observation"]
         observation_space = self._entries["observation"] if self._lone else self._entries
+        # Isaac Lab and mjlab can reset natively, which only `step_and_maybe_reset` allows for.
+        self._resets_natively = vars(env).get("_torchrl_native_autoreset", False)
+        self._resets_itself = self_resetting(env) | self._resets_natively
+        keep_observations_finite(env)
         super().__init__(env, num_envs, observation_space, _to_action_space(self._action_spec))
 
     @torch.no_grad()
@@ -54,12 +61,17 @@ class TorchRLVecEnv(BatchedVecEnv):
             self.env.set_seed(self._seeds[0])
         self._state = self.env.reset()
         self._start_episodes()
-        return self._observe(self._state)
+        self._latest = self._observe(self._state)
+        return map_arrays(np.copy, self._latest)
 
     @torch.no_grad()
     def step_wait(self) -> VecEnvStepReturn:
         self._write_action(self._action_key, self._action_spec, self._actions)
-        outcome = self.env.step(self._state)
+        if self._resets_natively:
+            outcome, self._state = self.env.step_and_maybe_reset(self._state)
+        else:
+            outcome = self.env.step(self._state)
+            self._state = self.env.step_mdp(outcome)
         after = outcome["next"]
         # Read before the reset, which may write into the same tensors.
         observations = self._observe(after)
@@ -68,13 +80,17 @@ class TorchRLVecEnv(BatchedVecEnv):
         infos = self._new_infos(terminated, dones)
         ended = dones.nonzero()[0].tolist()
         self._record(rewards, ended, infos)
-        self._state = self.env.step_mdp(outcome)
         if ended:
             self._state = self.env.maybe_reset(self._state)
             for index in ended:
-                infos[index]["terminal_observation"] = copy_row(observations, index)
+                final = copy_row(observations, index)
+                is_lost = self._resets_itself[index] or has_nan(final)
+                infos[index]["terminal_observation"] = (
+                    copy_row(self._latest, index) if is_lost else final
+                )
             observations = self._observe(self._state)
-        return observations, rewards.astype(np.float32), dones, infos
+        self._latest = observations
+        return map_arrays(np.copy, observations), rewards.astype(np.float32), dones, infos
 
     def action_masks(self) -> Any:
         masks = self._state[_MASK]

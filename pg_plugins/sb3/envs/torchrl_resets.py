@@ -1,0 +1,34 @@
+"""TorchRL envs that reset themselves, and so never show the final observation of an episode."""
+
+from typing import Any
+
+import numpy as np
+from torchrl.envs import AutoResetTransform, EnvBase, TransformedEnv
+
+
+def self_resetting(env: EnvBase) -> np.ndarray:
+    """Which envs of the batch were made with ``auto_reset=True``.
+
+    They may live in other processes, so this reads their texts, which name their transforms.
+    """
+    base = env
+    while isinstance(base, TransformedEnv):
+        base = base.base_env
+    workers = vars(base).get("meta_data")  # a list, if they are made by different functions
+    texts = [worker.env_str for worker in workers] if isinstance(workers, list) else [""]
+    found = [AutoResetTransform.__name__ in f"{env!r} {text}" for text in texts]
+    return np.repeat(found, env.batch_size.numel() // len(texts))
+
+
+def keep_observations_finite(env: EnvBase) -> None:
+    """Stop NaN from taking a final observation's place, as it would ruin a later ``VecNorm``."""
+    for module in env.modules():
+        if isinstance(module, AutoResetTransform):
+            module.fill_float = None
+
+
+def has_nan(observation: Any) -> bool:
+    """NaN is how TorchRL marks a final observation that it does not have."""
+    if isinstance(observation, dict):
+        return any(map(has_nan, observation.values()))
+    return bool(np.isnan(observation).any())
