@@ -1,7 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -14,6 +14,7 @@ from tests.envs.toys import (
     TRUE_TRANSITIONS,
     Counter,
     NativeCounters,
+    Pool,
     counters,
     sync,
     tiny,
@@ -166,3 +167,89 @@ def test_training_and_evaluation_see_whole_episodes(algorithm, kind, mode):
     assert {(episode["r"], episode["l"]) for episode in model.ep_info_buffer} == true
     scores = evaluate_policy(model, model.get_env(), 9, return_episode_rewards=True)
     assert sorted(zip(*scores, strict=True)) == sorted([*true] * 3)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_wrapper_that_writes_into_the_actions_changes_nothing_that_is_learnt(algorithm):
+    swap = {"func": lambda action: 1 - action, "action_space": gym.spaces.Discrete(2)}
+    single = gym.wrappers.TransformAction
+    each = gym.make_vec("CartPole-v1", 2, "sync", wrappers=[lambda env: single(env, **swap)])
+    whole = gym.make_vec("CartPole-v1", 2, "sync")
+    whole = wrappers.VectorizeTransformAction(whole, single, **swap)
+    expected, found = (tiny(algorithm, env).learn(12).rollout_buffer for env in (each, whole))
+    np.testing.assert_array_equal(found.actions, expected.actions)
+    np.testing.assert_array_equal(found.observations, expected.observations)
+
+
+@every_mode
+def test_what_a_step_returned_outlasts_the_envs_arrays(mode):
+    class Thrifty(NativeCounters):
+        def reset(self, **options):
+            self.rewards[:] = 0
+            return super().reset(**options)
+
+        def step(self, actions):
+            state, self.rewards[:], *ends, info = super().step(actions)
+            if "final_obs" in info:
+                self.finals[:], info["final_obs"] = info["final_obs"], list(self.finals)
+            return state, self.rewards, *ends, info | {"state": state}
+
+    env = Thrifty(mode)
+    env.rewards, env.finals = np.zeros(3), np.zeros((3, 2))
+    venv = as_vec_env(env)
+    venv.reset()
+    first, second, *_ = (venv.step(np.zeros(3, dtype=int)) for _ in range(4))
+    assert first[3][0]["state"].tolist() == [1, 1]
+    assert second[1].tolist() == [2, 2, 2]
+    assert second[3][0]["terminal_observation"].tolist() == [1, 2]
+
+
+@every_mode
+@pytest.mark.parametrize("written", AutoresetMode)
+@pytest.mark.parametrize("kind", ["sync", "native", "wrapped"])
+def test_another_envs_mode_in_shared_metadata_is_not_believed(monkeypatch, kind, mode, written):
+    env = sync(mode) if kind == "sync" else NativeCounters(mode)
+    del env.metadata
+    monkeypatch.setattr(VectorEnv, "metadata", {"autoreset_mode": written})
+    env = wrappers.TransformReward(env, lambda r: r) if kind == "wrapped" else env
+    assert transitions(as_vec_env(env)) == TRUE_TRANSITIONS
+
+
+@pytest.mark.parametrize("written", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_an_env_with_no_record_of_its_mode_shows_it_when_an_episode_ends(
+    monkeypatch, mode, written
+):
+    env = type("Silent", (NativeCounters,), {"mode": mode})(mode)
+    del env.metadata, env.mode
+    monkeypatch.setattr(VectorEnv, "metadata", {"autoreset_mode": written})
+    assert transitions(as_vec_env(env)) == TRUE_TRANSITIONS
+
+
+def test_a_wrapper_may_change_the_mode():
+    class ResetsAtOnce(VectorWrapper):
+        def step(self, actions):
+            final, rewards, terminated, truncated, info = self.env.step(actions)
+            first, over = final, terminated | truncated
+            if over.any():
+                first, _ = self.env.reset(options={"reset_mask": over})
+            return first, rewards, terminated, truncated, info | {"final_obs": final}
+
+    env = ResetsAtOnce(sync(AutoresetMode.DISABLED))
+    env.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    assert transitions(as_vec_env(env)) == TRUE_TRANSITIONS
+
+
+def test_a_batch_that_is_also_an_env_is_taken_as_a_batch():
+    venv = as_vec_env(Pool())
+    assert transitions(venv) == TRUE_TRANSITIONS
+    with pytest.raises(ValueError, match="Pool can only be addressed as a whole"):
+        venv.set_attr("mode", None, indices=0)
+
+
+def test_the_seeds_of_a_vector_env_fit_a_signed_32_bit_int(monkeypatch):
+    venv = as_vec_env(NativeCounters())
+    assert venv.seed(2**31 - 3) == [2**31 - 3, 2**31 - 2, 2**31 - 1]
+    assert venv.seed(2**31 - 2) == [0, 1, 2]
+    monkeypatch.setattr(np.random, "randint", lambda *_, **__: 2**32 - 10)
+    assert venv.seed() == [2**31 - 8, 2**31 - 7, 2**31 - 6]

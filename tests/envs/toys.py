@@ -3,6 +3,7 @@
 import inspect
 from copy import deepcopy
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -96,6 +97,16 @@ class NativeCounters(VectorEnv):
     def _restart(self, rows):
         self.state[rows, 0] += 1
         self.state[rows, 1] = 0
+
+
+class Pool(NativeCounters, gym.Env):
+    """As EnvPool's envs: both a `VectorEnv` and an `Env`, with a single env's spaces."""
+
+    spec = SimpleNamespace(config={})  # EnvPool's own kind, with no `id` or `kwargs`.
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space, self.action_space = Counter.observation_space, Counter.action_space
 
 
 class Sampler(gym.Env):

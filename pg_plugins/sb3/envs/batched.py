@@ -52,6 +52,7 @@ class BatchedVecEnv(VecEnv):
         self, env: Any, num_envs: int, observation_space: gym.Space, action_space: gym.Space
     ) -> None:
         self.env = env
+        self._name = type(env).__name__  # Gymnasium's `repr` fails on a `spec` of another kind.
         super().__init__(num_envs, observation_space, action_space)
         self._returns = np.zeros(num_envs)
         self._steps = 0
@@ -93,7 +94,7 @@ class BatchedVecEnv(VecEnv):
 
     def _require_all(self, indices: VecEnvIndices) -> None:
         if list(self._get_indices(indices)) != list(range(self.num_envs)):
-            raise ValueError(f"{self.env} can only be addressed as a whole, not at {indices=}")
+            raise ValueError(f"{self._name} can only be addressed as a whole, not at {indices=}")
 
     def _start_episodes(self) -> None:
         self._returns[:], self._starts[:] = 0, self._steps

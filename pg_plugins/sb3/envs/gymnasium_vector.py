@@ -1,6 +1,7 @@
 """Gymnasium's vector envs as a VecEnv."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from pg_plugins.sb3.envs.autoreset import autoreset_mode
 from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
 from pg_plugins.sb3.envs.final_observation import protect_same_step_resets
 from pg_plugins.sb3.envs.reset_steps import hide_from_wrappers
+from pg_plugins.sb3.envs.seeds import fitting_seed
 from pg_plugins.sb3.envs.structure import is_composite
 
 
@@ -25,13 +28,17 @@ class GymnasiumVecEnv(BatchedVecEnv):
     def __init__(self, env: VectorEnv) -> None:
         self.render_mode = env.render_mode
         super().__init__(env, env.num_envs, env.single_observation_space, env.single_action_space)
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode, self._mode_is_sure = autoreset_mode(env)
         if self._mode is AutoresetMode.NEXT_STEP and not _can_reset_early(env):
             self.reset_steps = self.awaiting_reset = np.zeros(self.num_envs, dtype=bool)
         # A Monitor below knows best when an episode ends: losing a life may end none.
         self._monitored = self.has_attr("get_episode_rewards")
         if self._mode is AutoresetMode.SAME_STEP:
             protect_same_step_resets(env)
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        first: Any = super().seed(seed)[0]  # SB3 draws one if none is given.
+        return super().seed(fitting_seed(first, self.num_envs))
 
     def reset(self) -> VecEnvObs:
         if any(options != self._options[0] for options in self._options):
@@ -48,14 +55,18 @@ class GymnasiumVecEnv(BatchedVecEnv):
         if is_composite(space := self.action_space):  # one for each env, where it takes a batch
             empty: Any = create_empty_array(space, self.num_envs)
             actions = concatenate(space, actions, empty)
+        else:  # Some wrappers write into the actions, which the rollout has yet to store.
+            actions = np.array(actions)
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        # Copied, because a vector env may write its next observations into the same arrays.
+        # Copied, because the env's next step or reset may write into the same arrays.
         observations = map_arrays(np.array, observations)
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-        dones, rewards = terminated | truncated, np.asarray(rewards)
+        dones, rewards = terminated | truncated, np.array(rewards)
         infos = _spread(info, self._new_infos(terminated, truncated))
         ended = dones.nonzero()[0].tolist()
-        if self.awaiting_reset is not None:
+        if ended and not self._mode_is_sure and "final_obs" in infos[ended[0]]:
+            self._mode = AutoresetMode.SAME_STEP
+        if self.awaiting_reset is not None and self._mode is AutoresetMode.NEXT_STEP:
             self.reset_steps, self.awaiting_reset = self.awaiting_reset, dones.copy()
             if ended or np.count_nonzero(self.reset_steps):
                 rewards = np.where(self.reset_steps, 0, rewards)
@@ -79,8 +90,11 @@ class GymnasiumVecEnv(BatchedVecEnv):
             info = infos[index]
             if self._mode is AutoresetMode.SAME_STEP:
                 if "final_obs" not in info:
-                    raise ValueError(f"{self.env} resets in the same step, but has no 'final_obs'")
-                info["terminal_observation"] = info.pop("final_obs")
+                    raise ValueError(
+                        f"{self._name} is said to reset in the same step, but has no 'final_obs'. "
+                        "If it resets at another time, set its `autoreset_mode` attribute"
+                    )
+                info["terminal_observation"] = deepcopy(info.pop("final_obs"))
                 info.update(info.pop("final_info", {}))
             else:
                 info["terminal_observation"] = copy_row(observations, index)
@@ -110,7 +124,7 @@ class SubEnvsVecEnv(GymnasiumVecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         # Asked first, because an error in an Async worker ends that worker.
         if not self.has_attr(attr_name):
-            raise AttributeError(f"The envs of {self.env} have no attribute {attr_name!r}")
+            raise AttributeError(f"The envs of {self._name} have no attribute {attr_name!r}")
         values = self.env.unwrapped.call("get_wrapper_attr", attr_name)
         return [values[index] for index in self._get_indices(indices)]
 
@@ -128,7 +142,7 @@ class SubEnvsVecEnv(GymnasiumVecEnv):
             return [method(*args, **kwargs) for method in self.get_attr(method_name, indices)]
         self._require_all(indices)
         if not self.has_attr(method_name):
-            raise AttributeError(f"The envs of {self.env} have no method {method_name!r}")
+            raise AttributeError(f"The envs of {self._name} have no method {method_name!r}")
         return list(base.call(method_name, *args, **kwargs))
 
 
@@ -166,6 +180,8 @@ def _spread(info: Any, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
             values = _spread(values, [{} for _ in infos])
         elif not isinstance(values, list) and getattr(values, "shape", ())[:1] != (len(infos),):
             values = [values] * len(infos)
+        elif isinstance(values, np.ndarray) and values.ndim > 1:
+            values = values.copy()  # Its rows are views, which the env may write over.
         mask = info.get(f"_{key}")
         for index in range(len(infos)) if mask is None else np.flatnonzero(mask).tolist():
             infos[index][key] = values[index]
