@@ -13,7 +13,7 @@ from typing import Any
 def copy_final_observations(env: Any) -> None:
     """Change ``env.step`` in place: a wrapper would hide the env's attributes from its owner."""
     if getattr(env.step, "func", None) is not _step:
-        vars(env)["step"] = partial(_step, env.step)
+        vars(env)["step"] = partial(_step, env, vars(env).get("step"))
 
 
 def copy_in_worker() -> None:
@@ -21,8 +21,10 @@ def copy_in_worker() -> None:
     copy_final_observations(sys._getframe(1).f_locals["env"])
 
 
-def _step(step: Callable[[Any], Any], action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-    observation, reward, terminated, truncated, info = step(action)
+def _step(env: Any, own_step: Callable[[Any], Any] | None, action: Any) -> tuple[Any, ...]:
+    # The class is asked for its step each time, so that a later patch of it runs.
+    outcome = type(env).step(env, action) if own_step is None else own_step(action)
+    observation, reward, terminated, truncated, info = outcome
     if terminated or truncated:
         observation = deepcopy(observation)
     return observation, reward, terminated, truncated, info

@@ -5,6 +5,7 @@ from typing import Any
 from stable_baselines3.common import callbacks, evaluation
 
 from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs.quick_step import quicken_step
 from pg_plugins.sb3.policies.context import takes_masks
 from pg_plugins.sb3.policies.masks import MaskFormat, masks_of, require_masks
 
@@ -40,6 +41,8 @@ class InEnv:
 
     def __init__(self, model: Any, env: Any, use_masking: bool) -> None:
         self._model, self._env, self._format = model, env, None
+        if hasattr(model, "trace"):
+            quicken_step(env, model.trace)
         policy = getattr(model, "policy", model)
         if use_masking and takes_masks(getattr(policy, "_orig_mod", policy)):
             require_masks(env)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from optuna import Trial, TrialPruned
 from stable_baselines3.common.callbacks import BaseCallback
@@ -13,10 +12,10 @@ from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalizati
 
 from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.errors import NotFinite
-from pg_plugins.runs.envs import vectorized
+from pg_plugins.runs.envs import seed_envs, vectorized
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED
-from pg_plugins.sb3.envs import as_vec_env
-from pg_plugins.sb3.envs.quick_step import quicken_step
+from pg_plugins.sb3.envs import as_vec_env, is_single
+from pg_plugins.tuning.pruning import warn_if_idle
 
 
 class CurveCallback(BaseCallback):
@@ -39,8 +38,7 @@ class CurveCallback(BaseCallback):
     ) -> None:
         super().__init__()
         self.curve: list[float] = []
-        self._env = vectorized([env]) if isinstance(env, gym.Env) else as_vec_env(env)
-        quicken_step(self._env)
+        self._env = vectorized([env]) if is_single(env) else as_vec_env(env)
         self._evaluations, self._episodes, self._seed = evaluations, episodes, seed
         self._seconds, self._on_point = seconds, on_point
 
@@ -80,7 +78,7 @@ class CurveCallback(BaseCallback):
             while not isinstance(normalizer, VecNormalize):
                 normalizer = normalizer.venv
             normalizer.training = normalizer.norm_reward = False
-        self._env.seed(self._seed)
+        seed_envs(self._env, self._seed)
         returns, _ = evaluate_policy(
             self.model, self._env, self._episodes, return_episode_rewards=True, warn=False
         )
@@ -109,6 +107,8 @@ class PruningCallback(CurveCallback):
         def on_point(curve: list[float]) -> None:
             report(trial, curve[-1], len(curve), evaluations)
 
+        if isinstance(trial, Trial):  # Optuna's stand-ins, such as `FixedTrial`, have no pruner.
+            warn_if_idle(trial.study.pruner, evaluations, "evaluations")
         super().__init__(env, evaluations, episodes, seed, on_point=on_point)
 
 

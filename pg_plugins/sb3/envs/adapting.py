@@ -1,7 +1,7 @@
 """The part of an algorithm that accepts any supported env, and speaks to it in its own spaces."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
@@ -17,11 +17,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from torchrl.envs import EnvBase
 
 from pg_plugins.sb3.envs.codec import SpaceCodec, sb3_takes_actions, sb3_takes_observations
-from pg_plugins.sb3.envs.final_observation import protect_final_observations
+from pg_plugins.sb3.envs.final_observation import protect_workers
 from pg_plugins.sb3.envs.gymnasium_vector import from_vector_env
 from pg_plugins.sb3.envs.plain import PlainVecEnv
+from pg_plugins.sb3.envs.quick_step import quicken_step
 from pg_plugins.sb3.envs.structure import is_nested
 from pg_plugins.sb3.envs.torchrl_env import TorchRLVecEnv
+
+
+def is_single(env: Any) -> TypeGuard[gym.Env]:
+    """Whether this is one Gymnasium env. EnvPool's batches are of that class too."""
+    return isinstance(env, gym.Env) and not isinstance(env, VectorEnv | VecEnv)
 
 
 def as_vec_env(env: gym.Env | VectorEnv | EnvBase | VecEnv) -> VecEnv:
@@ -82,7 +88,7 @@ class EnvAdapting(BaseAlgorithm):
             env = PlainVecEnv(as_vec_env(env))
         if not isinstance(env, PlainVecEnv):
             env = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-        protect_final_observations(env)
+        protect_workers(env)
         return env
 
     def _setup_model(self) -> None:
@@ -94,6 +100,7 @@ class EnvAdapting(BaseAlgorithm):
             self._check_squashing(self._env_spaces[1])
         if self.env is not None:
             self.env = self._own_env(self.env)
+        self._choose_step(self.env)
         super()._setup_model()  # type: ignore[safe-super]
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -101,6 +108,7 @@ class EnvAdapting(BaseAlgorithm):
         own = self._own_env(wrapped)
         super().set_env(wrapped, force_reset)
         self.env = own
+        self._choose_step(own)
 
     def predict(
         self,
@@ -124,7 +132,13 @@ class EnvAdapting(BaseAlgorithm):
         return action if codec is None else codec.decode(action), state
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
+        self._choose_step(env)
         return super().collect_rollouts(self._plain_env(env), *args, **kwargs)  # type: ignore[misc]
+
+    def _choose_step(self, env: VecEnv | None) -> None:
+        """Called at each use, since `trace` may change and another model may share the env."""
+        if env is not None:
+            quicken_step(env, getattr(self, "trace", False))
 
     def _plain_env(self, env: VecEnv) -> VecEnv:
         """Return ``env`` in the policy's spaces: itself, unless it needs translating."""
@@ -142,6 +156,7 @@ class EnvAdapting(BaseAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
+        self._choose_step(self.env)  # A subclass may have a `collect_rollouts` of its own.
         resets = reset_num_timesteps or self._last_obs is None
         result = super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar

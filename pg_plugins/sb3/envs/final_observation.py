@@ -1,21 +1,17 @@
 """Keeps an episode's final observation from being overwritten by the reset that follows it."""
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from pg_plugins._final_copies import copy_final_observations, copy_in_worker
-from pg_plugins.sb3.envs.quick_step import quicken_step
 
 _HOOK = "_copy_final_observations"
 
 
-def protect_final_observations(venv: VecEnv) -> None:
-    """Make SB3's own VecEnv under ``venv``, if there is one, report true terminal observations."""
+def protect_workers(venv: VecEnv) -> None:
+    """Make the SubprocVecEnv under ``venv``, if there is one, report true terminal observations."""
     base = venv.unwrapped
-    if isinstance(base, DummyVecEnv) and not quicken_step(base):  # which copies them itself
-        for single in base.envs:
-            copy_final_observations(single)
-    elif type(base) is SubprocVecEnv and not (base.closed or base.waiting):
+    if type(base) is SubprocVecEnv and not (base.closed or base.waiting):
         base.set_attr(_HOOK, copy_in_worker)
         base.env_method(_HOOK)
 

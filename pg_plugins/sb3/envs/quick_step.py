@@ -1,26 +1,63 @@
 """A DummyVecEnv's step, without the deep copies that take longer than stepping a small env."""
 
+import copy
 from collections import OrderedDict
 from copy import deepcopy
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, dummy_vec_env, util
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from pg_plugins._final_copies import copy_final_observations
 
 _IMMUTABLE = frozenset(
     {bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64}
 )
-_STOCK_STEP = DummyVecEnv.step_wait
 
 
-def quicken_step(venv: VecEnv) -> bool:
-    """Replace the step of the DummyVecEnv under `venv`, if it has the stock one, and say if so."""
+def _original(owner: Any, name: str, home: ModuleType = dummy_vec_env) -> Any:
+    """The function as `home` wrote it, or None if a patch has taken its place already.
+
+    `functools.wraps` gives a patch the name of a function, but not its code or its globals.
+    """
+    function = getattr(owner, name)
+    is_from_home = type(function) is FunctionType and function.__globals__ is vars(home)
+    return function if is_from_home and function.__code__.co_name == name else None
+
+
+# The quick step stands in for all of these.
+_STEP_WAIT = _original(DummyVecEnv, "step_wait")
+_SAVE_OBS = _original(DummyVecEnv, "_save_obs")
+_OBS_FROM_BUF = _original(DummyVecEnv, "_obs_from_buf")
+_DICT_TO_OBS = _original(dummy_vec_env, "dict_to_obs", util)
+_DEEPCOPY = _original(dummy_vec_env, "deepcopy", copy)
+
+
+def quicken_step(venv: VecEnv, quick: bool = True) -> None:
+    """Give the DummyVecEnv under `venv`, if there is one, the quick step or else its own.
+
+    With either step, a reset cannot write over the final observation of an episode.
+    """
     base = venv.unwrapped
-    if type(base).step_wait is _STOCK_STEP and "step_wait" not in vars(base):
-        vars(base).update(step_wait=partial(_step_wait, base), __reduce_ex__=partial(_reduce, base))
-    return _is_ours(base.step_wait)
+    if not isinstance(base, DummyVecEnv):
+        return
+    state = vars(base)
+    if not quick:
+        for name in ("step_wait", "__reduce_ex__"):
+            if _is_ours(state.get(name)):
+                del state[name]
+    elif "step_wait" not in state and type(base).step_wait is _STEP_WAIT:
+        _install(base)
+    if not _is_ours(state.get("step_wait")):
+        _protect_each(base)
+
+
+def _protect_each(venv: DummyVecEnv) -> None:
+    for env in venv.envs:
+        copy_final_observations(env)
 
 
 def _reduce(venv: Any, protocol: Any) -> tuple[Any, ...]:
@@ -36,15 +73,31 @@ def _is_ours(value: Any) -> bool:
 
 
 def _rebuild(make: Any, arguments: Any) -> VecEnv:
-    quicken_step(venv := make(*arguments))
+    _install(venv := make(*arguments))
     return venv
 
 
+def _install(venv: DummyVecEnv) -> None:
+    vars(venv).update(step_wait=partial(_step_wait, venv), __reduce_ex__=partial(_reduce, venv))
+
+
 def _step_wait(venv: Any) -> VecEnvStepReturn:
-    if (kind := type(venv)).step_wait is not _STOCK_STEP:  # patched since
+    kind, state, imported = type(venv), venv.__dict__, dummy_vec_env.__dict__
+    # A patch may come at any time, on the class, on this very object or in SB3's module.
+    if (
+        kind.step_wait is not _STEP_WAIT
+        or kind._save_obs is not _SAVE_OBS
+        or kind._obs_from_buf is not _OBS_FROM_BUF
+        or imported["dict_to_obs"] is not _DICT_TO_OBS
+        or imported["deepcopy"] is not _DEEPCOPY
+        or "_save_obs" in state
+        or "_obs_from_buf" in state
+        or getattr(venv.step_wait, "func", None) is not _step_wait
+    ):
+        _protect_each(venv)
         return kind.step_wait(venv)
     actions, rewards, dones, infos = venv.actions, venv.buf_rews, venv.buf_dones, []
-    array = venv.buf_obs.get(None) if kind is DummyVecEnv else None
+    array = venv.buf_obs.get(None)
     for index, env in enumerate(venv.envs):
         observation, rewards[index], terminated, truncated, info = env.step(actions[index])
         venv.buf_infos[index], dones[index] = info, terminated or truncated
@@ -67,6 +120,6 @@ def _step_wait(venv: Any) -> VecEnvStepReturn:
 
 
 def _observations(venv: DummyVecEnv) -> Any:
-    if type(venv) is not DummyVecEnv or 0 in venv.keys:  # a Tuple's
+    if 0 in venv.keys:  # a Tuple's
         return venv._obs_from_buf()
     return OrderedDict([(key, array.copy()) for key, array in venv.buf_obs.items()])
