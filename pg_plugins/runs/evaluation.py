@@ -35,7 +35,8 @@ class Score:
 
 def limited(env: Env) -> Env:
     """The env itself if it has a time limit, or else the env under one."""
-    return env if env.spec and env.spec.max_episode_steps else TimeLimit(env, MAX_EPISODE_STEPS)
+    has_limit = getattr(env.spec, "max_episode_steps", None)
+    return env if has_limit else TimeLimit(env, MAX_EPISODE_STEPS)
 
 
 def evaluate(

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from pg_plugins.runs.curve import draw_curve
-from pg_plugins.runs.envs import make_env, make_envs
+from pg_plugins.runs.envs import make_env, make_envs, seed_envs
 from pg_plugins.runs.evaluation import Score, evaluate
 from pg_plugins.runs.folder import RunFolder, default_folder
 from pg_plugins.runs.interrupts import Interrupted, StopRequest, deferred_signals
@@ -22,6 +22,7 @@ from pg_plugins.runs.recorder import Recorder
 from pg_plugins.runs.settings import Settings, read_config
 from pg_plugins.runs.yaml_data import dump_yaml
 from pg_plugins.sb3.checkpoints.files import writing
+from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,18 @@ def _as_started(
 def _seeded(settings: Settings, saved: Settings | None) -> Settings:
     if settings.seed is not None:
         return settings
-    return replace(settings, seed=saved.seed if saved else secrets.randbelow(2**31))
+    return replace(settings, seed=saved.seed if saved else secrets.randbelow(SEED_LIMIT))
 
 
 def _starting_model(folder: RunFolder, settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
+    seed = settings.seed or 0
     if not folder.model.exists():
-        return build_model(settings, env)
+        model = build_model(settings, env)
+        seed_envs(env, seed)
+        return model
     model = load_model(folder.model, settings, env)
     # The envs start afresh; with the run's own seed they would replay its first episodes.
-    env.seed((settings.seed or 0) + model.num_timesteps)
+    env.seed(fitting_seed(seed + model.num_timesteps, env.num_envs))
     print(f"Resuming from step {model.num_timesteps:,} in {folder.path}", file=sys.stderr)
     return model
 

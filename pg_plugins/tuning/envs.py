@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from pg_plugins.runs.envs import make_env, vectorized
 from pg_plugins.runs.evaluation import limited
 from pg_plugins.runs.settings import Settings
-from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs import as_vec_env, is_single
 
 _MAX_EVALUATION_ENVS = 16
 
@@ -35,10 +35,10 @@ class Envs:
         if self._factory is None:
             return self._settings.env
         with closing(self._make()) as env:
-            if isinstance(env, gym.Env):
-                kwargs = env.spec.kwargs if env.spec else {}
+            if is_single(env):
+                kwargs = getattr(env.spec, "kwargs", None) or {}
                 plain = {k: v for k, v in kwargs.items() if isinstance(v, int | float | str)}
-                return f"{env} {plain or ''}".strip()
+                return f"{_text(env)} {plain or ''}".strip()
             envs = as_vec_env(env)
             return f"{type(env).__name__} of {envs.num_envs} x {envs.observation_space}"
 
@@ -52,7 +52,7 @@ class Envs:
     @contextmanager
     def _opened(self, count: int, wrap: Callable[[gym.Env], gym.Env]) -> Iterator[VecEnv]:
         first = self._make()
-        if isinstance(first, gym.Env):
+        if is_single(first):
             normalizes = first.has_wrapper_attr("update_running_mean")
             envs = vectorized([wrap(first), *(wrap(self._make()) for _ in range(count - 1))])
         else:
@@ -65,6 +65,14 @@ class Envs:
                     "Leave that wrapper out, and set normalize_observations or normalize_rewards"
                 )
             yield envs
+
+
+def _text(env: gym.Env) -> str:
+    try:
+        return str(env)
+    except AttributeError:  # Gymnasium takes it that every `spec` has an `id`.
+        inner = _text(env.env) if isinstance(env, gym.Wrapper) else ""
+        return f"<{type(env).__name__}{inner}>"
 
 
 class _Resting(gym.Wrapper):

@@ -12,6 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
 from pg_plugins.runs.settings import Settings
+from pg_plugins.sb3.envs.seeds import SEED_LIMIT
 from pg_plugins.tuning.plan import Plan, Stage
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.space import SearchSpace
@@ -44,7 +45,8 @@ class Finals:
         trials = self._finalists()
         candidates = [self.space.settings(trial.params) for trial in trials]
         self.bar.reset(len(trials) * self.plan.finalist_seeds + 2 * self.plan.test_seeds)
-        curves = self._curves(candidates, "final")
+        seeds = self._seeds(candidates, "final")
+        curves = self._curves(candidates, seeds)
         scores = self._scores(curves)
         means = interquartile_mean(scores)
         # Many tie where the return has a ceiling. The steadiest wins, and then the quickest.
@@ -54,10 +56,10 @@ class Finals:
         )
         best = order[0]
         luckiest = np.where([c is None for c in curves[best]], -np.inf, scores[best]).argmax()
-        winner = replace(candidates[best], seed=self.plan.run_seeds("final")[luckiest])
+        winner = replace(candidates[best], seed=seeds[luckiest])
 
         defaults = self.space.defaults()
-        tested = self._curves([winner, defaults], "test")
+        tested = self._curves([winner, defaults], self._seeds([winner, defaults], "test"))
         return Findings(
             [(trials[i], float(means[i])) for i in order],
             winner,
@@ -84,9 +86,16 @@ class Finals:
                 break
         return list(chosen.values())
 
-    def _curves(self, candidates: list[Settings], stage: Stage) -> list[Curves]:
+    def _seeds(self, candidates: list[Settings], stage: Stage) -> list[int]:
+        """A stored study may hold runs whose seeds did not wrap round. It keeps those seeds."""
+        wide = self.plan.wide_seeds(stage)
+        runs = (replace(c, seed=seed) for c in candidates for seed in wide if seed >= SEED_LIMIT)
+        return (
+            wide if self.study.user_attrs.keys() & map(_key, runs) else self.plan.run_seeds(stage)
+        )
+
+    def _curves(self, candidates: list[Settings], seeds: list[int]) -> list[Curves]:
         """Results are kept in the study, for a resumed command and for those that share it."""
-        seeds = self.plan.run_seeds(stage)
         runs = [[replace(settings, seed=seed) for seed in seeds] for settings in candidates]
         wanted = {_key(run): run for row in runs for run in row}
         # In an order of their own, commands seldom start the same run.

@@ -11,6 +11,8 @@ from optuna import pruners, samplers
 
 from pg_plugins.runs.settings import Settings, whole_number
 from pg_plugins.runs.yaml_data import unquoted
+from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
+from pg_plugins.tuning.pruning import warn_if_idle
 
 DEFAULT_SAMPLER = "tpe"
 DEFAULT_PRUNER = "hyperband"
@@ -62,7 +64,10 @@ class Plan:
         for key in own.keys() & _RANGES:
             own[key] = whole_number(key, own[key], _RANGES)
         own["space"] = own.get("space") or {}
-        return cls(replace(settings, seed=settings.seed or 0, arguments=arguments), **own)
+        plan = cls(replace(settings, seed=settings.seed or 0, arguments=arguments), **own)
+        if "pruner" in own:  # Whoever names no pruner does not count on one.
+            plan._check_pruner()
+        return plan
 
     def __post_init__(self) -> None:
         if self.objective not in OBJECTIVES:
@@ -77,10 +82,22 @@ class Plan:
         _check_packages(self.make_sampler())  # A wrong name is refused too, before any work.
         _check_packages(self.make_pruner())
 
+    def _check_pruner(self) -> None:
+        """This warns and does not refuse, because a study that has begun cannot change `seeds`."""
+        pruner = self.make_pruner()
+        if isinstance(pruner, pruners.WilcoxonPruner):
+            warn_if_idle(pruner, self.seeds, "seeds", self.trials)
+        else:
+            warn_if_idle(pruner, self.seeds * self.evaluations, "seeds * evaluations", self.trials)
+
     def run_seeds(self, stage: Stage) -> list[int]:
         """No two runs of a stage, and no two stages, share an env's seed."""
+        return [fitting_seed(seed, _SEED_BLOCK) for seed in self.wide_seeds(stage)]
+
+    def wide_seeds(self, stage: Stage) -> list[int]:
+        """The seeds of the runs, before those that overflow 32 signed bits wrap round."""
         count = {"search": self.seeds, "final": self.finalist_seeds, "test": self.test_seeds}
-        base = int(np.random.default_rng(self.settings.seed).integers(2**31))
+        base = int(np.random.default_rng(self.settings.seed).integers(SEED_LIMIT))
         first = get_args(Stage).index(stage) * _MAX_SEEDS
         return [base + (first + i) * _SEED_BLOCK for i in range(count[stage])]
 

@@ -199,3 +199,18 @@ def test_a_run_killed_while_being_scored_is_finished_without_training(cli):
     assert torch.equal(weights(RUN), trained)
     assert logged_steps(RUN) == [32, 64, 96, 128]
     assert read_yaml(RUN / "result.yaml")["steps"] == 128
+
+
+def test_the_seeds_of_the_envs_fit_a_signed_32_bit_int_if_the_runs_seed_does(cli, monkeypatch):
+    seeds, reset = [], Countdown.reset
+
+    def noting(self, *, seed=None, options=None):
+        seeds.append(seed)
+        return reset(self, seed=seed)
+
+    monkeypatch.setattr(Countdown, "reset", noting)
+    command = [*COUNTDOWN, "--seed", 2**31 - 1, "--set", "n_envs=2"]
+    at_step(monkeypatch, 80, lambda: signal.raise_signal(signal.SIGINT))
+    cli(*command, status=130)
+    assert "Resuming from step 64" in cli(*command).err
+    assert [seed for seed in seeds if seed is not None] == [0, 1, 64, 65, 1_000_000]

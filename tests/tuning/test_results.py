@@ -38,7 +38,8 @@ space:
 def out(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("cli")):
         (folder / "study.yaml").write_text(STUDY)
-        assert main(["tune", "--config", "study.yaml", "--trials", "5", "--out", "out"]) == 0
+        with pytest.warns(UserWarning, match="can never prune"):  # So all five trials complete.
+            assert main(["tune", "--config", "study.yaml", "--trials", "5", "--out", "out"]) == 0
     return folder / "out"
 
 

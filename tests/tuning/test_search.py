@@ -75,7 +75,8 @@ def test_a_trial_scores_the_mean_of_its_seeds(tmp_path, keys, reports):
 
 @pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 def test_wilcoxon_is_given_one_result_for_each_seed(tmp_path):
-    [trial] = search(tmp_path, rising(), trials=1, seeds=2, pruner="wilcoxon").trials
+    with pytest.warns(UserWarning, match="seeds must be at least 5"):
+        [trial] = search(tmp_path, rising(), trials=1, seeds=2, pruner="wilcoxon").trials
     assert trial.intermediate_values == {1: 10, 2: 20}
 
 
