@@ -180,6 +180,7 @@ class Recorder(TorchDispatchMode):
         if name.startswith(("as_strided", "resize", "set")):
             raise Untraceable(f"{name} depends on the layout of memory")
 
+        source = name, (*values, *kwargs.values())  # so that no pattern overlooks an option
         if not kwargs and (value := large.lower(b, op, result, values)) is not None:
             return [value]
         lower = RULES.get(name) or (RANDOM_FILLS.get(name) if _in_place(op) else None)
@@ -187,7 +188,7 @@ class Recorder(TorchDispatchMode):
             value = b.cast(value, result.dtype).expand(result.shape)
             if not op.is_view:
                 b.pass_on(value)
-                b.sources.setdefault(identity(value), (name, values))
+                b.sources.setdefault(identity(value), source)
             return [value]
         if name == "unsafe_split":
             return values[0].split(*values[1:])
@@ -201,7 +202,7 @@ class Recorder(TorchDispatchMode):
             # The draws fill memory in order, so the model for them must be laid out as it was here.
             values = (b.adopt(torch.empty_like(result)), *values[1:])
         made = self._through_torch(op, values, kwargs, result, has_effect=random)
-        b.sources[identity(made[0])] = (name, values)
+        b.sources[identity(made[0])] = source
         return made
 
     def _through_torch(
