@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):
             values = args
         else:
             values = map_tensors(self.value, args)
-        self.transcript.append((name, map_tensors(Tensor.size, args), repr(kwargs)))
+        self.transcript.append(repr((name, map_tensors(Tensor.size, args), kwargs)))
 
         if list(tensors_in(list(kwargs.values()))) or kwargs.get("generator") is not None:
             raise Untraceable(f"it gives {name} an output or a generator")
