@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        written = [] if self.failure else _written_by(op, args)
+        written = [] if self.failure else [t for t in _written_by(op, args) if t.numel()]
         with self.attempt():
             self._backups += [(t, t.clone()) for t in written if storage(t) in self._watched]
             if Tag.inplace_view in op.tags and not self.failure:
