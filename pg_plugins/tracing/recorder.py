@@ -193,8 +193,7 @@ class Recorder(TorchDispatchMode):
         if name == "unsafe_split":
             return values[0].split(*values[1:])
         if op.is_view or Tag.inplace_view in op.tags:
-            view = getattr(getattr(aten, name), op._overloadname)
-            return list(tensors_in(view(*values, **kwargs)))
+            return list(tensors_in(getattr(aten, name)(*values, **kwargs)))
         random = Tag.nondeterministic_seeded in op.tags
         if not random and all(map(b.is_constant, tensors_in(values))):
             return [b.constant(tensor.detach(), tensor.dtype) for tensor in tensors_in(result)]
