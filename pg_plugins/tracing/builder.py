@@ -98,7 +98,8 @@ class Builder:
         if not isinstance(value, Tensor):
             key = (repr(value), dtype)
             if key not in self._results:
-                self._results[key] = self._keep(torch.tensor(value, dtype=dtype))
+                # As in torch's operators, a number that `dtype` cannot hold wraps round.
+                self._results[key] = self._keep(torch.from_numpy(np.array(value)).to(dtype))
             return self._results[key]
         first = value.flatten()[:1]
         if len(first) and bool(((value == first) & (value.signbit() == first.signbit())).all()):
