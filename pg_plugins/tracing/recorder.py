@@ -122,6 +122,9 @@ class Recorder(TorchDispatchMode):
             values = args
         else:
             values = map_tensors(self.value, args)
+        if name == "multinomial":  # It draws in the order in which its argument lies in memory.
+            turn = Tensor.detach if torch.empty_like(args[0]).is_contiguous() else Tensor.t
+            values = (turn(self.builder.contiguous(turn(values[0]))), *values[1:])
         self.transcript.append(repr((name, map_tensors(Tensor.size, args), kwargs)))
 
         if list(tensors_in(list(kwargs.values()))) or kwargs.get("generator") is not None:
