@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
@@ -35,6 +36,10 @@ def where(condition: ndarray, x: ndarray, y: ndarray, out: ndarray) -> None:
 
 def total(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
     np.add.reduce(x, axes, out=out, keepdims=True)
+
+
+def long_total(x: Tensor, axes: tuple[int, ...], out: Tensor) -> None:
+    torch.sum(x, axes, keepdim=True, dtype=out.dtype, out=out)
 
 
 def peak(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:

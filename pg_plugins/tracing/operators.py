@@ -24,12 +24,31 @@ Dims = int | Sequence[int] | None
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[R], R]:
+def rule(*names: str, promotes: bool = False) -> Callable[[R], R]:
+    """Register a rule. If it `promotes`, its tensors reach it in the dtype of the result."""
+
     def register(function: R) -> R:
-        RULES.update(dict.fromkeys(names, function))
+        RULES.update(dict.fromkeys(names, partial(_apply, function, promotes)))
         return function
 
     return register
+
+
+def _apply(
+    function: Rule, promotes: bool, b: Builder, like: Tensor, *args: Any, **options: Any
+) -> Tensor | None:
+    """Call a rule, unless it is one of the cases that no rule should have to think of."""
+    if like.numel() == 0:
+        return b.constant(like, like.dtype)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if any(tensor.numel() == 0 for tensor in tensors):
+        return None
+    if promotes:
+        # In place, torch computes in the dtype of a wider operand and narrows only the result.
+        if any(torch.result_type(like, tensor) != like.dtype for tensor in tensors):
+            return None
+        args = tuple(b.cast(arg, like.dtype) if isinstance(arg, Tensor) else arg for arg in args)
+    return function(b, like, *args, **options)
 
 
 # Shapes and copies
@@ -63,6 +82,7 @@ def _empty(b: Builder, like: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @rule("cat")
 def _cat(b: Builder, like: Tensor, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = [part for part in parts if part.numel()]  # An empty one may have any number of axes.
     if len(parts) == 1:
         return parts[0]
     return b.call(np.concatenate, parts, dim, shape=like.shape, dtype=like.dtype)
@@ -80,7 +100,7 @@ def _elementwise(function: Callable[..., Any], b: Builder, like: Tensor, *xs: Op
     return b.map(function, *(b.cast(x, like.dtype) for x in xs))
 
 
-def compare(function: np.ufunc, b: Builder, like: Tensor, x: Tensor, y: Operand) -> Tensor:
+def _compare(function: np.ufunc, b: Builder, like: Tensor, x: Tensor, y: Operand) -> Tensor:
     dtype = torch.result_type(x, y)
     return b.map(function, b.cast(x, dtype), b.cast(y, dtype), dtype=torch.bool)
 
@@ -94,9 +114,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "expm1": np.expm1,
     "log": np.log,
     "log1p": np.log1p,
-    "logical_and": np.logical_and,
-    "logical_not": np.logical_not,
-    "logical_or": np.logical_or,
     "maximum": kernels.maximum,
     "minimum": kernels.minimum,
     "neg": np.negative,
@@ -109,50 +126,59 @@ _COMPARISONS = {
     "ge": np.greater_equal,
     "gt": np.greater,
     "le": np.less_equal,
+    "logical_and": np.logical_and,
+    "logical_or": np.logical_or,
     "lt": np.less,
     "ne": np.not_equal,
 }
-RULES.update({name: partial(_elementwise, f) for name, f in _ELEMENTWISE.items()})
-RULES.update({name: partial(compare, f) for name, f in _COMPARISONS.items()})
+for _name, _function in _ELEMENTWISE.items():
+    rule(_name, promotes=True)(partial(_elementwise, _function))
+for _name, _comparison in _COMPARISONS.items():
+    rule(_name)(partial(_compare, _comparison))
 
 
-@rule("mul")
+@rule("logical_not")
+def _logical_not(b: Builder, like: Tensor, x: Tensor) -> Tensor:
+    return b.map(np.logical_not, x, dtype=torch.bool)
+
+
+@rule("mul", promotes=True)
 def _mul(b: Builder, like: Tensor, x: Operand, y: Operand) -> Tensor:
     if b.equals(x, 1) or b.equals(y, 1):
         return b.cast(y if b.equals(x, 1) else x, like.dtype)
     return _elementwise(np.multiply, b, like, x, y)
 
 
-@rule("div")
+@rule("div", promotes=True)
 def _div(b: Builder, like: Tensor, x: Operand, y: Operand, **rounding: Any) -> Tensor | None:
     return None if rounding else _elementwise(np.divide, b, like, x, y)
 
 
-@rule("add")
-def _add(b: Builder, like: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
-    if b.equals(y, 0):
-        return b.cast(x, like.dtype)
-    return _elementwise(np.add, b, like, x, _mul(b, like, alpha, y))
+@rule("add", promotes=True)
+def _add(b: Builder, like: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Tensor | None:
+    if alpha != 1:
+        return None
+    return b.cast(x, like.dtype) if b.equals(y, 0) else _elementwise(np.add, b, like, x, y)
 
 
-@rule("sub")
-def _sub(b: Builder, like: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
-    return _elementwise(np.subtract, b, like, x, _mul(b, like, alpha, y))
+@rule("sub", promotes=True)
+def _sub(b: Builder, like: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Tensor | None:
+    return _elementwise(np.subtract, b, like, x, y) if alpha == 1 else None
 
 
-@rule("rsub")
+@rule("rsub", promotes=True)
 def _rsub(b: Builder, like: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Tensor | None:
     return _sub(b, like, y, x, alpha)
 
 
-@rule("pow")
+@rule("pow", promotes=True)
 def _pow(b: Builder, like: Tensor, x: Operand, exponent: Operand) -> Tensor | None:
     if b.equals(exponent, 1):
         return b.cast(x, like.dtype)
     return _mul(b, like, x, x) if b.equals(exponent, 2) else None
 
 
-@rule("clamp", "clamp_min")
+@rule("clamp", "clamp_min", promotes=True)
 def _clamp(
     b: Builder, like: Tensor, x: Tensor, low: Operand | None = None, high: Operand | None = None
 ) -> Tensor:
@@ -175,6 +201,8 @@ def _masked_fill(b: Builder, like: Tensor, x: Tensor, mask: Tensor, fill: Operan
 
 @rule("mm", "mv", "dot")
 def _mm(b: Builder, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if x.numel() == 1 or y.numel() == 1:  # NumPy's `dot` would make 0 of 0 times infinity.
+        return b.map(np.multiply, x, y).view(like.shape)
     x, y = (v if v.t().is_contiguous() else b.contiguous(v) for v in (x, y))
     if like.ndim == 0:
         x = x[None]  # NumPy writes a product to an array, never to a scalar
@@ -185,7 +213,7 @@ def _mm(b: Builder, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def _addmm(
     b: Builder, like: Tensor, bias: Tensor, x: Tensor, y: Tensor, **scales: float
 ) -> Tensor | None:
-    return None if scales else _add(b, like, _mm(b, like, x, y), bias)
+    return None if scales else b.map(np.add, _mm(b, like, x, y), bias)
 
 
 @rule("bmm")
@@ -206,7 +234,9 @@ def _total(b: Builder, x: Tensor, dims: Dims) -> Tensor:
     shape = [1 if dim in axes else size for dim, size in enumerate(x.shape)]
     count, rest = x.numel() // math.prod(shape), math.prod(shape)
     leading, trailing = math.prod(shape[: axes[-1]]) == 1, math.prod(shape[axes[0] :]) == 1
-    if not (x.is_floating_point() and count <= 4096 and (leading or trailing)):
+    if count > 4096:  # NumPy would add row after row, and its rounding errors would pile up.
+        return b.call_torch(kernels.long_total, x, axes, like=x.new_empty(shape))
+    if not (x.is_floating_point() and (leading or trailing)):
         return b.call(kernels.total, x, axes, shape=shape, dtype=x.dtype)
     rows = b.contiguous(x).view(count, rest).t() if leading else b.contiguous(x).view(rest, count)
     ones = b.contiguous(b.constant(1, x.dtype).expand(count))
@@ -232,7 +262,9 @@ def _std(
     *,
     correction: float | None = None,
     keepdim: bool = False,
-) -> Tensor:
+) -> Tensor | None:
+    if x.dtype == torch.float64:  # Only with digits to spare do equal numbers have no deviation.
+        return None
     x, count = b.cast(x, torch.float64), x.numel() // like.numel()  # as torch accumulates
     centred = b.map(np.subtract, x, b.map(np.divide, _total(b, x, dims), count))
     freedom = max(count - (1 if correction is None else correction), 0)
@@ -245,6 +277,8 @@ def _norm(b: Builder, like: Tensor, x: Tensor, order: float = 2, *_: Any, **__: 
     if order != 2 or like.numel() > 1 or x.dtype != like.dtype:
         return None
     flat = b.reshape(x, [-1])
+    if len(flat) == 1:  # Its square might overflow.
+        return b.map(np.absolute, flat).view(())
     return b.map(np.sqrt, _mm(b, like.reshape(()), flat, flat))
 
 
@@ -314,7 +348,7 @@ def _best(b: Builder, like: Tensor, scores: Tensor, dim: int) -> Tensor:
 
 @rule("argmax")
 def _argmax(b: Builder, like: Tensor, x: Tensor, dim: int | None = None, *_: Any) -> Tensor | None:
-    if dim is None or (logits := _logits(b, x, dim)) is None:
+    if dim is None or x.ndim == 0 or (logits := _logits(b, x, dim)) is None:
         return None
     return _best(b, like, logits, dim)
 
@@ -355,7 +389,7 @@ def _flat_positions(b: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor | 
 
 
 @rule("gather")
-def _gather(b: Builder, like: Tensor, x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+def _gather(b: Builder, like: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
     if (positions := _flat_positions(b, x, dim, index)) is None:
         return None
     return b.call(kernels.take, x, positions, shape=[len(x)], dtype=x.dtype).view(like.shape)
