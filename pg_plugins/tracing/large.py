@@ -52,13 +52,21 @@ def channels_last(b: Builder, value: Tensor) -> Tensor:
     if value.ndim != 4:
         return b.contiguous(value)
     if value.is_contiguous(memory_format=torch.channels_last):
-        return value
-    # Pixels are rearranged more quickly as bytes, before they are cast and scaled.
+        # Torch's convolutions misread a layout in which an axis of size 1 has an unusual stride.
+        layout = torch.channels_last if is_channels_last(value) else torch.contiguous_format
+        return value.as_strided(value.shape, torch.empty_like(value, memory_format=layout).stride())
+    if (pixels := _scaled_bytes(b, value)) is not None:
+        return pixels
+    return b.call_torch(_copy, value, like=value, channels_last=True)
+
+
+def _scaled_bytes(b: Builder, value: Tensor) -> Tensor | None:
+    """Pixels are rearranged more quickly as bytes, before they are cast and scaled."""
     match b.source(value, "div"):
         case (Tensor() as floats, float(scale)) if cast := b.source(floats, "_to_copy"):
-            if cast[0].dtype == torch.uint8:
+            if cast[0].dtype == torch.uint8 and floats.is_floating_point():
                 return b.map(np.divide, b.cast(channels_last(b, cast[0]), value.dtype), scale)
-    return b.call_torch(_copy, value, like=value, channels_last=True)
+    return None
 
 
 def _is_large_product(x: Tensor, y: Tensor) -> bool:
