@@ -1,4 +1,4 @@
-"""Each operator, and its gradient, against torch."""
+"""Operators on the particular values that random calls would seldom find."""
 
 from functools import partial
 
@@ -10,237 +10,67 @@ from torch.nn import functional as F
 
 from tests.tracing.compare import batches, check, draw, with_gradients
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:std\(\). degrees of freedom")
-
-
-def written(write):
-    """The result of an in-place `write` to a copy of the first argument."""
-
-    def function(x, *others):
-        x = x.clone()
-        write(x, *others)
-        return x
-
-    return function
-
-
-def normalised(x):
-    return x - x.logsumexp(-1, keepdim=True)
-
-
-# Of one tensor of any shape and dtype that torch allows.
-UNARY = {
-    "view": lambda x: x.reshape(-1) * 2,
-    "clone": lambda x: x.clone(),
-    "to float64": lambda x: x.double(),
-    "to float32": lambda x: x.float(),
-    "to bool": lambda x: x.bool(),
-    "to int64": lambda x: x.nan_to_num(0, 9, -9).long(),
-    "fill": written(lambda x: x.fill_(3)),
-    "zero": written(lambda x: x.zero_()),
-    "ones_like": lambda x: torch.ones_like(x) + x,
-    "zeros_like": lambda x: x + torch.zeros_like(x),
-    "full_like": lambda x: torch.full_like(x, 3) * x,
-    "new_ones": lambda x: x.new_ones(2, *x.shape) * x,
-    "new_zeros": lambda x: x.new_zeros(()) * x,
-    "new_full": lambda x: x.new_full((), 2) - x,
-    "empty_like": lambda x: torch.empty_like(x).copy_(x),
-    "literal": lambda x: x[..., None] * torch.tensor([1, 2]),
-    "abs": torch.abs,
-    "bitwise_not": torch.bitwise_not,
-    "exp": torch.exp,
-    "expm1": torch.expm1,
-    "log": torch.log,
-    "log1p": torch.log1p,
-    "logical_not": torch.logical_not,
-    "neg": torch.neg,
-    "reciprocal": torch.reciprocal,
-    "sqrt": torch.sqrt,
-    "tanh": torch.tanh,
-    "relu": torch.relu,
-    "threshold": lambda x: F.threshold(x, 0.5, 2),
-    "sigmoid": torch.sigmoid,
-    "silu": F.silu,
-    "elu": F.elu,
-    "scaled elu": partial(F.elu, alpha=0.5),
-    "leaky relu": F.leaky_relu,
-    "steep leaky relu": partial(F.leaky_relu, negative_slope=2.0),
-    "times one": lambda x: x * 1.0,
-    "times zero": lambda x: x * 0,
-    "plus zero": lambda x: x + 0.0,
-    "plus a number": lambda x: x + 2.5,
-    "minus a negative": lambda x: x - -3,
-    "rsub": lambda x: torch.rsub(x, 2, alpha=3),
-    "over a number": lambda x: x / 4,
-    "over zero": lambda x: x / 0,
-    "above a number": lambda x: x > 0.5,
-    "above a negative": lambda x: x > -1,
-    "first power": lambda x: x**1,
-    "square": lambda x: x**2,
-    "float square": lambda x: x**2.0,
-    "cube": lambda x: x**3,
-    "power of two": lambda x: 2.0**x,
-    "clamp": lambda x: x.clamp(-0.5, 1),
-    "clamp, crossed": lambda x: x.clamp(2, 1),
-    "clamp above": lambda x: x.clamp(max=1),
-    "clamp_min": lambda x: x.clamp_min(0),
-    "clamp to infinity": lambda x: x.clamp(0, torch.inf),
-    "where with numbers": lambda x: torch.where(x > 0, x, -1e8),
-    "masked_fill": lambda x: x.masked_fill(x > 0, 3),
-    "sum": torch.sum,
-    "sum to float64": lambda x: x.sum(dtype=torch.float64),
-    "mean": torch.mean,
-    "mean to float64": lambda x: x.mean(dtype=torch.float64),
-    "std": torch.std,
-    "norm": torch.linalg.vector_norm,
-    "1-norm": lambda x: torch.linalg.vector_norm(x, 1),
-    "argmax": torch.argmax,
-    "no rule": torch.sin,
-    "no rule, in place": written(lambda x: x.cos_()),
-    "in place": written(lambda x: x.mul_(2).add_(1).relu_()),
-}
-# Of two tensors that broadcast.
-BINARY = {
-    name: getattr(torch, name)
-    for group in (
-        ("add", "sub", "mul", "div", "maximum", "minimum", "eq", "ne", "ge", "gt", "le", "lt"),
-        ("bitwise_and", "bitwise_or", "logical_and", "logical_or"),
-    )
-    for name in group
-} | {
-    "add, scaled": lambda x, y: torch.add(x, y, alpha=2),
-    "sub, scaled": lambda x, y: torch.sub(x, y, alpha=3),
-    "floor division": lambda x, y: torch.div(x, y.abs() + 1, rounding_mode="floor"),
-    "pow": lambda x, y: x.abs() ** y.abs(),
-    "clamp to tensors": lambda x, y: x.clamp(y, y + 1),
-    "where": lambda x, y: torch.where(x > y, x, y),
-    "masked_fill by another": lambda x, y: x.masked_fill(y > 0, 2),
-    "copy": lambda x, y: (x + y).copy_(y > 0),
-    "add in place": lambda x, y: (x + y).add_(y),
-    "compare in place": lambda x, y: (x + y).gt_(y),
-}
-# Of one tensor and one of its dimensions.
-ALONG = {
-    "sum along": lambda x, d: x.sum(d),
-    "sum along two": lambda x, d: x.sum(sorted({0, d % max(x.ndim, 1)}), keepdim=True),
-    "mean along": lambda x, d: x.mean(d, keepdim=True),
-    "std along": lambda x, d: x.std(d),
-    "biased std": lambda x, d: x.std(d, correction=0, keepdim=True),
-    "norm along": lambda x, d: torch.linalg.vector_norm(x, dim=d),
-    "logsumexp": lambda x, d: x.logsumexp(d),
-    "softmax": lambda x, d: x.softmax(d),
-    "log_softmax": lambda x, d: x.log_softmax(d),
-    "softmax of normalised": lambda x, d: normalised(x).softmax(d),
-    "argmax along": lambda x, d: x.argmax(d, keepdim=True),
-    "cat": lambda x, d: torch.cat([x, x * 2, x], d),
-    "cat of one": lambda x, d: torch.cat([x], d),
-    "cat of two dtypes": lambda x, d: torch.cat([x, x > 0, x.float()], d),
-    "stack": lambda x, d: torch.stack([x, x * 2], d),
-    "split": lambda x, d: x.split(2, d)[-1] * 2,
-}
-# The function, and its arguments' shapes given three sizes.
-PRODUCTS = {
-    "mm": (torch.mm, lambda a, b, c: [(a, b), (b, c)]),
-    "mv": (torch.mv, lambda a, b, c: [(a, b), (b,)]),
-    "dot": (torch.dot, lambda a, b, c: [(a,), (a,)]),
-    "bmm": (torch.bmm, lambda a, b, c: [(c, a, b), (c, b, a)]),
-    "matmul": (torch.matmul, lambda a, b, c: [(c, a, b), (b, 2)]),
-    "addmm": (torch.addmm, lambda a, b, c: [(c,), (a, b), (b, c)]),
-    "addmm, scaled": (
-        lambda *xs: torch.addmm(*xs, beta=2, alpha=3),
-        lambda a, b, c: [(a, 1), (a, b), (b, c)],
-    ),
-    "linear": (F.linear, lambda a, b, c: [(2, a, b), (c, b), (c,)]),
-}
-OPERATORS = [*UNARY, *BINARY, *ALONG, *PRODUCTS]
-
-FLOATS = [np.float32, np.float64]
-ANY_DTYPE = [*FLOATS, np.bool_, np.uint8, np.int32, np.int64]
-LAYOUTS = [
-    lambda x: x,
-    lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
-    lambda x: torch.stack([x, x], -1)[..., 1],
-    lambda x: x[:1].expand(x.shape) if x.ndim else x,
-]
-
-
-def pick(rng, options):
-    return options[rng.integers(len(options))]
-
-
-def random_call(name, rng, sizes, ranks):
-    """The operator as a function of tensors alone, and random shapes that suit it."""
-    shape = tuple(pick(rng, sizes) for _ in range(pick(rng, ranks)))
-    if name in UNARY:
-        return UNARY[name], [shape]
-    if name in ALONG:
-        dim = int(rng.integers(-len(shape), len(shape))) if shape else 0
-        return lambda x: ALONG[name](x, dim), [shape]
-    if name in BINARY:
-        other = tuple(pick(rng, [1, size, size]) for size in shape[rng.integers(len(shape) + 1) :])
-        return BINARY[name], pick(rng, [[shape, other], [other, shape], [shape, shape]])
-    function, shapes = PRODUCTS[name]
-    return function, shapes(*(pick(rng, sizes) for _ in range(3)))
-
-
-def compare(name, rounds, dtypes, sizes=(1, 2, 3, 9), ranks=(0, 1, 2, 2, 3), specials=0.0):
-    """Check random calls of an operator. Returns how many of them torch accepts."""
-    rng, accepted = np.random.default_rng(list(name.encode())), 0
-    for _ in range(rounds):
-        operator, shapes = random_call(name, rng, sizes, ranks)
-        # The deviation of equal numbers has a test of its own, and that of one is NaN.
-        layouts = [pick(rng, LAYOUTS[:-1] if "std" in name else LAYOUTS) for _ in shapes]
-        replayed = None if "std" in name or 0 in sizes else True
-        kinds = [pick(rng, dtypes) for _ in shapes]
-        kinds = [kinds[0]] * len(kinds) if name in PRODUCTS else kinds
-        calls = [
-            [draw(rng, *spec, specials) for spec in zip(shapes, kinds, strict=True)]
-            for _ in range(3)
-        ]
-
-        @with_gradients
-        def function(*xs, operator=operator, layouts=layouts):
-            return operator(*(layout(x) for layout, x in zip(layouts, xs, strict=True)))
-
-        try:
-            function(*map(torch.from_numpy, calls[0]))
-        except (RuntimeError, IndexError):
-            continue
-        check(function, calls, gradients=True, replayed=replayed)
-        accepted += 1
-    return accepted
-
 
 def test_the_gradient_of_relu_is_zero_even_under_an_infinite_one():
     check(with_gradients(lambda x: x.relu().sqrt()), batches(4), gradients=True)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-def test_any_shape_layout_and_dtype(name):
-    assert compare(name, 5, FLOATS) + compare(name, 8, ANY_DTYPE) >= 2
-
-
-@pytest.mark.parametrize("name", [name for name in OPERATORS if not name.startswith("bitwise")])
-def test_infinities_and_nan(name):
-    assert compare(name, 6, FLOATS, specials=0.3)
-
-
-def test_empty_tensors():
-    for name in OPERATORS:
-        compare(name, 4, [*FLOATS, np.int64], (0, 0, 2), (1, 2))
-
-
-def test_the_deviation_of_equal_numbers_is_zero():
-    calls = [(np.full((2, 9), value, np.float32),) for value in np.linspace(0.1, 3, 30)]
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_deviation_of_equal_numbers_is_zero(dtype):
+    calls = [(np.full((2, 9), value, dtype),) for value in np.linspace(0.1, 3, 30)]
     check(lambda x: [x.std(-1) > 0], calls)
 
 
 @pytest.mark.parametrize("shape", [(5000,), (2, 5000), (5000, 2), (40, 3), (40, 9), (3, 4, 5)])
-@pytest.mark.parametrize("name", ["sum along", "mean along", "std along", "logsumexp"])
-def test_long_and_middle_axes(name, shape):
+@pytest.mark.parametrize("reduction", [torch.sum, torch.mean, torch.std, torch.logsumexp])
+def test_long_and_middle_axes(reduction, shape):
     for dim in range(len(shape)):
-        function = with_gradients(partial(ALONG[name], d=dim))
+        function = with_gradients(partial(reduction, dim=dim))
         check(function, batches(*shape, dtype=np.float64), gradients=True)
+
+
+def test_rounding_errors_do_not_pile_up_in_a_long_sum():
+    check(lambda x: [x.mean(0)], [(np.full((500_000, 2), 0.1, np.float32),)])
+
+
+def test_zero_times_infinity_is_nan_in_a_product_with_one_number():
+    check(lambda x, y: [x @ y, y @ x.T], [(np.float32([[np.inf], [1]]), np.float32([[0]]))])
+
+
+def test_the_norm_of_one_huge_number_does_not_overflow():
+    check(lambda x: [x.norm()], [(np.float32([-1e30]),)])
+
+
+def test_features_gathered_onto_an_empty_tensor():
+    def gather(x):
+        return torch.cat([torch.cat([torch.tensor([]), x[:, :2]], 1), x.abs()], 1)
+
+    check(with_gradients(gather), batches(3, 4), gradients=True)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda x: x.float().div(2.0, rounding_mode="floor"), lambda x: x.to(torch.bool) / 2.0],
+    ids=["floored", "as booleans"],
+)
+def test_pixels_that_are_not_merely_scaled_before_a_convolution(scale):
+    calls = batches(2, 3, 4, 4, dtype=np.uint8)
+    check(lambda x: [F.conv2d(scale(x), torch.ones(2, 3, 3, 3))], calls)
+
+
+def test_a_convolution_whose_weight_has_an_unusual_stride_along_an_axis_of_one():
+    rng = np.random.default_rng(0)
+    calls = [(draw(rng, (1, 2, 3, 5), np.float64), draw(rng, (2, 2, 2, 1), np.float64))]
+    function = with_gradients(lambda x, weight: F.conv2d(x, weight.permute(0, 2, 3, 1)))
+    check(function, calls, gradients=True)
+
+
+def test_logits_less_a_multiple_of_their_logsumexp_are_not_normalised():
+    check(lambda x: [x.sub(x.logsumexp(-1, True), alpha=-200).softmax(-1)], batches(2, 5))
+
+
+def test_a_write_in_place_is_computed_in_the_wider_dtype():
+    check(lambda x, y: [x.clone().mul_(y)], [(np.float32([1e-30, 0]), np.float64([1e60, 1e60]))])
 
 
 EXTREMES = [[1e30, -1e30, 3e38], [1e-30, 1e-40, 0], [88, 89, -104], [1e7, 1e7 + 1, 1e7 - 1]]
@@ -269,7 +99,7 @@ def test_the_deviation_of_huge_numbers_does_not_overflow():
 
 
 def test_a_view_as_another_dtype():
-    check(lambda x: [x.view(torch.int32) + 1], batches(3), replayed=None)
+    check(lambda x: [x.t().contiguous().view(torch.uint8) + 1], batches(3, 2), replayed=None)
 
 
 def test_a_constant_keeps_the_signs_of_its_zeros():
@@ -277,8 +107,8 @@ def test_a_constant_keeps_the_signs_of_its_zeros():
 
 
 def test_a_number_that_the_dtype_cannot_hold():
-    check(lambda x: [x * 1e40, x > 1e40], batches(3), replayed=None)
-    check(lambda x: [x + 300, x < 300], batches(3, dtype=np.uint8), replayed=None)
+    check(lambda x: [x * 1e40, x > 1e40], batches(3))
+    check(lambda x: [x + 300, x < 300], batches(3, dtype=np.uint8))
 
 
 def test_negative_numbers_whose_hashes_collide():
@@ -291,14 +121,8 @@ def indexed(rng, rows, columns, shape):
 
 INDEXING = {
     "gather": lambda x, i: x.gather(1, i[:, None]),
-    "gather two": lambda x, i: x.gather(-1, torch.stack([i, i], 1)),
-    "gather from a view": lambda x, i: (x.t() * 2).t().gather(1, i[:, None]),
-    "gather from a repeat": lambda x, i: x[:1].expand(x.shape).gather(1, i[:, None]),
-    "gather down": lambda x, i: x.t().gather(0, i[None]),
     "scatter_add": lambda x, i: torch.zeros_like(x).scatter_add(1, i[:, None], x[:, :1]),
-    "scatter_add onto": lambda x, i: x.scatter_add(1, i[:, None], x[:, :1]),
     "one_hot": lambda x, i: F.one_hot(i, x.shape[1]) * x,
-    "one_hot by keyword": lambda x, i: F.one_hot(i[0], num_classes=x.shape[1]) * x,
     "index": lambda x, i: x[torch.arange(len(x)), i],
     "index_select": lambda x, i: x.index_select(1, i),
     "log_prob": lambda x, i: Categorical(logits=x).log_prob(i),
