@@ -58,7 +58,8 @@ class OwnGenerators(BaseAlgorithm):
         loaded = None if hasattr(self, "policy") else self._generator_states
         yield
         if loaded is not None and self.seed == loaded["seed"]:
-            self._generator_states = loaded
+            # A file from another kind of device has no state for this one's generator.
+            self._generator_states = self._read_generators() | loaded
             if self.env is not None and self._last_obs is not None:
                 self.env.unwrapped._reset_seeds()  # The env goes on too.
         else:
@@ -88,15 +89,20 @@ class OwnGenerators(BaseAlgorithm):
             "numpy": np.random.get_state(legacy=False),
             "cpu": torch.get_rng_state().numpy(),
         }
-        if self.device.type != "cpu":
-            module = torch.get_device_module(self.device)
-            states[self.device.type] = module.get_rng_state(self.device).numpy()
+        if accelerator := self._accelerator():
+            states[self.device.type] = accelerator.get_rng_state(self.device).numpy()
         return states
 
     def _write_generators(self, states: dict[str, Any]) -> None:
         random.setstate(states["python"])
         np.random.set_state(states["numpy"])
-        torch.set_rng_state(torch.tensor(states["cpu"]))
-        if self.device.type != "cpu" and self.device.type in states:
-            state = torch.tensor(states[self.device.type])
-            torch.get_device_module(self.device).set_rng_state(state, self.device)
+        # Every generator takes its state from the CPU, which may not be the default device.
+        torch.set_rng_state(torch.tensor(states["cpu"], device="cpu"))
+        if (accelerator := self._accelerator()) and self.device.type in states:
+            state = torch.tensor(states[self.device.type], device="cpu")
+            accelerator.set_rng_state(state, self.device)
+
+    def _accelerator(self) -> Any:
+        """The module of the model's device, such as `torch.cuda`, if it has its own generator."""
+        module = getattr(torch, self.device.type, None)
+        return module if self.device.type != "cpu" and hasattr(module, "get_rng_state") else None

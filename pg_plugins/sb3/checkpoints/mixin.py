@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
 
@@ -87,9 +87,14 @@ class Checkpointing(BaseAlgorithm):
         limit = nullcontext() if trust else weights.parameter_limit(n_bytes)
         # torch reports weights that do not fit, and a failed allocation, as RuntimeError.
         with _loading(file, (MemoryError, RuntimeError)), limit, schedules.building():
-            return super().load(
+            model = super().load(
                 checked, env, device, data, print_system_info, force_reset, **kwargs
             )
+        # SB3 read these onto the device that it takes "auto" for, which may not be the model's.
+        for name in model._get_torch_save_params()[1]:
+            if isinstance(variable := recursive_getattr(model, name), torch.Tensor):
+                variable.data = variable.data.to(model.device)
+        return model
 
     def set_parameters(
         self,
@@ -103,8 +108,8 @@ class Checkpointing(BaseAlgorithm):
             with files.reading(source) as file, _loading(file):
                 members = archive.read(file)
                 self._check_weights(members, trust=False, complete=exact_match)
-            source = archive.pack(members)
-        super().set_parameters(source, exact_match, device)
+            source = load_from_zip_file(archive.pack(members), load_data=False, device="cpu")[1]
+        super().set_parameters(_with_counts_on_cpu(source), exact_match, device)
 
     def _entry(self, key: str) -> Any:
         value = vars(self)[key]
@@ -159,6 +164,18 @@ class Checkpointing(BaseAlgorithm):
         if _VARIABLES in found:
             saved = torch.load(io.BytesIO(members[_VARIABLES]), "cpu", weights_only=True)
             _refuse_unknown(saved or (), variables)
+
+
+def _with_counts_on_cpu(parameters: dict[str, Any]) -> dict[str, Any]:
+    """An optimiser moves its state to its parameters' device, but leaves its counts of steps."""
+    moved = dict(parameters)
+    for name, saved in parameters.items():
+        if isinstance(saved, dict) and saved.keys() == {"state", "param_groups"}:
+            moved[name] = saved | {"state": dict(saved["state"])}
+            for index, state in saved["state"].items():
+                if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
+                    moved[name]["state"][index] = state | {"step": state["step"].cpu()}
+    return moved
 
 
 def _only_lacks_optimizer(given: dict[str, Any] | None, stored: dict[str, Any]) -> bool:

@@ -89,7 +89,7 @@ def _tensor(
 ) -> torch.Tensor:
     memory = storage._untyped_storage
     check_shape(shape, memory.nbytes())
-    flat = torch.empty(0, dtype=storage.dtype).set_(memory)
+    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(memory)
     return flat.as_strided(shape, stride, offset).detach().requires_grad_(requires_grad)
 
 
