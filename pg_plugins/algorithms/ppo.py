@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from pg_plugins.functional.surrogates import adapted_kl_coefficient
 from pg_plugins.objectives import PPOClipLoss, PPOPenaltyLoss
+from pg_plugins.optim.stats import Stats
 from pg_plugins.sb3.base import Algorithm
 from pg_plugins.sb3.parts import Recipe
 from pg_plugins.sb3.rollouts.minibatches import Minibatches
@@ -141,25 +142,26 @@ class PPO(Algorithm):
             self.logger.record("train/clip_range_vf", self._now(self.clip_range_vf))
 
     def _run_epochs(self, rollout: Rollout) -> None:
-        step, history, too_far = self._gradient_step(), [], False
-        minibatches = Minibatches(step, rollout, self.batch_size)
+        step, too_far = self._gradient_step(), False
+        history: list[Stats] = []
+        minibatches, limit = Minibatches(step, rollout, self.batch_size), self.target_kl
         with step.updating(self.batch_size or rollout.buffer.rewards.size):
             for epoch in range(self.n_epochs):
                 if epoch and self.recompute_advantages:
                     self._estimate_again(rollout)
                     minibatches = Minibatches(step, rollout, self.batch_size)
-                kls = []
+                epoch_start = len(history)
                 for stats in minibatches:
                     history.append(stats)
-                    kls.append(stats["kl_approx"])
-                    if too_far := self.target_kl is not None and kls[-1] > 1.5 * self.target_kl:
+                    if too_far := limit is not None and (kl := stats["kl_approx"]) > 1.5 * limit:
                         break
                     step.apply()
                 self._n_updates += 1
                 if too_far:
                     if self.verbose >= 1:
-                        print(f"Early stopping in epoch {epoch}: the KL reached {kls[-1]:.2f}")
+                        print(f"Early stopping in epoch {epoch}: the KL reached {kl:.2f}")
                     break
         self._record(history, _LOGGED_AS)
+        kls = [stats["kl_approx"] for stats in history[epoch_start:]]
         self.logger.record("train/approx_kl", sum(kls) / len(kls))
         self.logger.record("train/loss", history[-1]["loss"])

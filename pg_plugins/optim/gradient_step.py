@@ -12,21 +12,22 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
-from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
+from pg_plugins.optim.captured import CapturedOptimizer
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
 from pg_plugins.optim.pieces import Shares
+from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, threads_for
-
-Stats = dict[str, float]
+from pg_plugins.tracing.graphs import Captured
 
 
 class GradientStep:
     """Call it with a batch to take one step on the sum of a loss module's ``loss_*`` outputs.
 
     The result is that of ``backward``, ``clip_grad_norm_`` and ``optimizer.step``. The first two
-    are traced. If the update overflows, the weights are put back and ``ValueError`` is raised.
+    are traced, and on CUDA all three are captured as graphs. If the update overflows, the weights
+    are put back and ``ValueError`` is raised.
 
     Args:
         loss_module: Any TorchRL loss.
@@ -58,30 +59,36 @@ class GradientStep:
     @property
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
-        reason = self._flat.obstacle() if self._trace else "tracing is turned off"
-        reason = reason or (None if self._vector.is_cpu else f"it runs on {self._vector.device}")
-        return {
-            "gradient": self._latest.status,
-            "optimizer": f"eager: {reason}" if reason else "fused",
-        }
+        optimizer = self._flat.status if self._trace else "eager: tracing is turned off"
+        return {"gradient": self._latest.status, "optimizer": optimizer}
 
-    def __call__(self, batch: TensorDictBase) -> Stats:
+    @property
+    def device(self) -> torch.device:
+        """Where the parameters are."""
+        return self._vector.device
+
+    def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """Take the step. Returns the loss's scalar outputs, ``"loss"`` and ``"grad_norm"``."""
         with self.updating(batch.numel()):
             stats = self.gradient(as_arrays(batch), batch.ndim)
             self.apply()
-        return stats
+        return dict(stats)
 
     @contextmanager
     def updating(self, batch_size: int) -> Iterator[None]:
-        """Surrounds any number of `gradient` and `apply` calls, which stand or fall together."""
+        """Surrounds any number of `gradient` and `apply` calls, which stand or fall together.
+
+        On an accelerator, reading a statistic inside the block makes the host wait for the device.
+        """
         self._check()
         self._backup.save()
         try:
             with threads_for(batch_size * len(self._vector)):
                 yield
+            if self._unread:
+                self._unread.read()
             if not self._flat.stayed_finite() and self._backup.overflowed():
-                raise _overflow("a weight is no longer finite")
+                raise overflow("a weight is no longer finite")
         except ValueError:
             self._roll_back()
             raise
@@ -128,8 +135,11 @@ class GradientStep:
         self._used: Used = (False,) * len(parameters)
         self._limit = self._vector.new_zeros(())
         self._limit_value = math.nan
-        self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
-        self._guard: Traced = Traced(
+        on_cpu = self._vector.is_cpu
+        self._unread = StatsQueue() if self._trace and not on_cpu else None
+        stepper = FlatOptimizer if on_cpu else CapturedOptimizer
+        self._flat = stepper(self.optimizer, parameters, self._vector)
+        self._guard = (Traced if on_cpu else Captured)(
             tuple,
             [self.loss_module, parameters, self.held, self._vector, self._limit],
             gradients=True,
@@ -143,7 +153,9 @@ class GradientStep:
         if not (self._guard.check() & self._flat.check()):
             if _layout(parameters := self._trainable()) != self._laid_out:
                 self._lay_out(parameters)
-            self._backup = Backup(self._parameters, list(self.loss_module.buffers()))
+            # Where an overflow is noticed only at the end, it has reached the optimiser's state.
+            state = self._optimizer_state() if self._unread else []
+            self._backup = Backup(self._parameters, [*self.loss_module.buffers(), *state])
         if self.max_grad_norm != self._limit_value:
             self._limit.fill_(self.max_grad_norm)
             self._limit_value = self.max_grad_norm
@@ -189,13 +201,11 @@ class GradientStep:
             for parameter, gradient in zip(self._parameters, before, strict=True):
                 parameter.grad = gradient
 
-    def _stats(self, outputs: list[Any]) -> Stats:
+    def _stats(self, outputs: Sequence[Any]) -> Stats:
         numbers, names, self._used = outputs
-        stats = dict(zip(names, numbers.tolist(), strict=True))
-        if not math.isfinite(stats["loss"] + stats["grad_norm"]):
-            bad = [name for name, x in stats.items() if not math.isfinite(x)]
-            raise _overflow(f"{bad[0]} is {stats[bad[0]]}")
-        return stats
+        if self._unread:
+            return self._unread.add(names, numbers)
+        return checked(dict(zip(names, numbers.tolist(), strict=True)))
 
     def _show_gradient(self) -> None:
         for parameter, view, used in zip(self._parameters, self._views, self._used, strict=True):
@@ -204,17 +214,13 @@ class GradientStep:
 
     def _roll_back(self) -> None:
         self._backup.restore()
-        states = [x for state in self.optimizer.state.values() for x in state.values()]
-        if not all(x.isfinite().all() for x in states if isinstance(x, Tensor)):
+        if not all(x.isfinite().all() for x in self._optimizer_state()):
             self.optimizer.state.clear()
+
+    def _optimizer_state(self) -> list[Tensor]:
+        entries = [x for state in self.optimizer.state.values() for x in state.values()]
+        return [x for x in entries if isinstance(x, Tensor)]
 
 
 def _layout(parameters: Sequence[Tensor]) -> list[Hashable]:
     return [(id(p), p.shape, p.dtype, p.device) for p in parameters]
-
-
-def _overflow(cause: str) -> NotFinite:
-    return NotFinite(
-        f"The update overflowed: {cause}. The weights are as they were before it. "
-        "Lower the learning rate, or scale down the rewards or observations."
-    )

@@ -8,11 +8,13 @@ import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from pg_plugins.estimators import MonteCarlo, QMinusV, score_norms
+from pg_plugins.functional.transfers import on_device
 from pg_plugins.sb3.fast_path import FastPath
 from pg_plugins.sb3.inspection import is_stock, set_mode
 from pg_plugins.sb3.rollouts.estimation import Q_VALUE, Estimation
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
 from pg_plugins.sb3.rollouts.images import is_row_wise_view, piece_size
+from pg_plugins.sb3.rollouts.on_device import DeviceRollout
 from pg_plugins.sb3.rollouts.rewards import normalize_rewards
 from pg_plugins.sb3.rollouts.rollout import Arrays, Rollout, as_tensordict, flat
 
@@ -37,6 +39,16 @@ class Advantages(FastPath):
         return 0.0 if isinstance(self.advantage_module, MonteCarlo) else self.gamma
 
     def _estimate(self, rollout: Rollout, last_values: np.ndarray, horizon: FixedSteps) -> None:
+        self._fill_advantages(rollout, self._take_in(rollout), last_values, pad=horizon.varies)
+
+    def _estimate_on_device(self, rollout: DeviceRollout) -> None:
+        rewards = self._take_in(rollout)
+        if self.normalize_rewards:
+            rollout.tensors["reward"] = on_device(rewards, self.device)
+        self._estimation().on_device(rollout.tensors)
+
+    def _take_in(self, rollout: Rollout) -> np.ndarray:
+        """Make this the latest rollout, and return the rewards to estimate advantages from."""
         buffer, self._rollout = rollout.buffer, rollout
         self._refresh_estimator()
         self._weigh(rollout)
@@ -46,7 +58,7 @@ class Advantages(FastPath):
             starts = buffer.episode_starts
             rewards = normalize_rewards(state, rewards, starts, rollout.mask, self.gamma)
             buffer.rewards[...] = rewards + self._bootstraps(rollout)
-        self._fill_advantages(rollout, rewards, last_values, pad=horizon.varies)
+        return rewards
 
     def _estimate_again(self, rollout: Rollout) -> None:
         """New advantages and returns from the critic as it is now. The buffer keeps its values."""
@@ -82,10 +94,13 @@ class Advantages(FastPath):
             buffer.compute_returns_and_advantage(self._tensor(last_values[:, None]), done[-1])
             return
         entries: Arrays = {"reward": rewards, "done": done, **self._from_networks(rollout)}
+        self._estimation()(rollout, last_values, entries, pad)
+
+    def _estimation(self) -> Estimation:
         estimator, traces = self.advantage_module, self._current_traces()
         if traces.estimation is None or traces.estimation.estimator is not estimator:
             traces.estimation = Estimation(estimator, self.device, self.trace)
-        traces.estimation(rollout, last_values, entries, pad)
+        return traces.estimation
 
     def _latest_rollout(self) -> Rollout:
         """The buffer, with what our collector knows about it unless another one filled it."""
@@ -124,7 +139,7 @@ class Advantages(FastPath):
         size = piece_size(rows.values(), steps.size)
         if not (optimal or (size and is_row_wise_view(q))):
             return {}
-        pieces = as_tensordict(rows, torch.device("cpu")).split(size or steps.size)
+        pieces = as_tensordict(rows).split(size or steps.size)
         batches = (piece.to(self.device) for piece in pieces)
         with torch.no_grad():
             parts = [score_norms(self.actor, x) if optimal else q(x)[Q_VALUE] for x in batches]

@@ -3,12 +3,14 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from contextlib import nullcontext
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import (
     ActorCriticCnnPolicy,
     ActorCriticPolicy,
@@ -16,15 +18,19 @@ from stable_baselines3.common.policies import (
     MultiInputActorCriticPolicy,
 )
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins.optim.stats import Stats
 from pg_plugins.sb3.advantages import Advantages
 from pg_plugins.sb3.checkpoints import Checkpointing
-from pg_plugins.sb3.devices import is_quicker_on_cpu
+from pg_plugins.sb3.device_calls import DeviceCalls
+from pg_plugins.sb3.devices import is_quicker_on_cpu, need_for_arrays
 from pg_plugins.sb3.envs import EnvAdapting
-from pg_plugins.sb3.inspection import set_mode
+from pg_plugins.sb3.envs.batched import BatchedVecEnv
+from pg_plugins.sb3.inspection import is_silent, set_mode
 from pg_plugins.sb3.policies.extensions import Variance
 from pg_plugins.sb3.policies.features import extensions_of
 from pg_plugins.sb3.policies.heads import Family
@@ -32,8 +38,10 @@ from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.policies.native import TorchRLPolicy
 from pg_plugins.sb3.policies.simple import LinearPolicy, TabularPolicy
 from pg_plugins.sb3.rollouts.images import piece_size
+from pg_plugins.sb3.rollouts.on_device import DeviceCollector, DeviceRollout
 from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
 from pg_plugins.sb3.settings import check_settings, refuse_arguments
+from pg_plugins.tracing.validation import unvalidated
 
 _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "grad_norm"}
@@ -181,6 +189,11 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         with self._seeding():
             super()._setup_model()
 
+    def _maybe_recommend_cpu(self, *arguments: Any, **options: Any) -> None:
+        """Stable-Baselines3 warns of every MLP on a GPU, but only a small one is slower there."""
+        if self.device.type != "cpu" and is_quicker_on_cpu(self):
+            super()._maybe_recommend_cpu(*arguments, **options)
+
     def learn(
         self,
         total_timesteps: int,
@@ -193,10 +206,54 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         """Train as Stable-Baselines3 does. TensorBoard's run is named after the algorithm."""
         ours = (c.__name__ for c in type(self).__mro__ if c.__module__.startswith("pg_plugins."))
         name = next(ours) if tb_log_name is None else tb_log_name
-        with self._own_generators():
-            return super().learn(
-                total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar
-            )
+        self._current_traces().learning = True
+        try:
+            with self._own_generators():
+                return super().learn(
+                    total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar
+                )
+        finally:
+            self._current_traces().learning = False
+            rollout = self._rollout
+            if isinstance(rollout, DeviceRollout) and rollout.describes(self.rollout_buffer):
+                self._rollout = rollout.in_buffer(self._bootstrap_factor())
+
+    def _collect(self, env: VecEnv, callback: BaseCallback, *settings: Any) -> bool:
+        base, traces = env.unwrapped, self._current_traces()
+        traces.rollout = None
+        if isinstance(base, BatchedVecEnv) and base.accelerator is not None:
+            need = need_for_arrays(self, callback) if traces.learning else "it is outside `learn`"
+            traces.rollout = f"through NumPy: {need}" if need else "on the device"
+            if not need:
+                return self._collect_on_device(base, callback)
+        return super()._collect(env, callback, *settings)
+
+    def _collect_on_device(self, env: BatchedVecEnv, callback: BaseCallback) -> bool:
+        """The host catches up with the device at the end, or at each step for a callback."""
+        buffer, first_step, silent = self.rollout_buffer, self.num_timesteps, is_silent(callback)
+        self._start_rollout(env, callback, buffer)
+        calls = cast(DeviceCalls, self._policy_calls())
+        calls.check()
+        collector = DeviceCollector(env, calls, buffer, self._last_obs, self._last_episode_starts)
+        self._last_obs = None  # If the rollout fails, the next `learn` resets the env.
+        for step in range(self.n_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
+                with unvalidated():
+                    self.policy.reset_noise(env.num_envs)
+            collector.step()
+            if silent and step + 1 < self.n_steps:
+                continue
+            for transitions, ended in collector.catch_up():
+                self.num_timesteps += transitions
+                self._update_info_buffer(ended, np.ones(len(ended), dtype=bool))
+            self._last_obs = collector.finite_observation()
+            self._last_episode_starts = collector.starts
+            if not callback.on_step():
+                self._count_episode_steps(buffer.episode_starts[: step + 1])
+                return False
+        self._estimate_on_device(collector.finish(first_step))
+        callback.on_rollout_end()
+        return True
 
     def train(self) -> None:
         """Update on what the rollout buffer holds now."""
@@ -219,17 +276,19 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     @torch.no_grad()
-    def _for_each_step(self, rollout: Rollout, function: Callable[[Any], Tensor]) -> np.ndarray:
+    def _for_each_step(self, rollout: Rollout, function: Callable[[Any], Tensor]) -> Any:
         """A function of batches, over the whole rollout and with the policy as it was to act."""
         policy, rows = self._trained_policy(), rollout.rows()
         size = piece_size(rows.values(), rollout.buffer.rewards.size) or 1024
-        batches = as_tensordict(rows, torch.device("cpu")).split(size)
+        batches = as_tensordict(rows).split(size)
         set_mode(policy, False)
-        results = torch.cat([function(batch.to(self.device)).cpu() for batch in batches])
+        with nullcontext() if self.device.type == "cpu" else unvalidated():
+            results = torch.cat([function(batch.to(self.device)) for batch in batches])
         set_mode(policy, True)
-        return results.unflatten(0, rollout.buffer.rewards.shape).numpy()
+        results = results.unflatten(0, rollout.buffer.rewards.shape)
+        return results if isinstance(rollout, DeviceRollout) else results.numpy(force=True)
 
-    def _record(self, history: list[dict[str, float]], names: Mapping[str, str | None]) -> None:
+    def _record(self, history: Sequence[Stats], names: Mapping[str, str | None]) -> None:
         """Log each statistic's mean, under the name that `names` gives it or else its own."""
         for stat in history[0].keys() if history else ():
             if name := names.get(stat, None if stat in _BUILT_IN_STATS else stat):

@@ -84,15 +84,8 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         n_rollout_steps: int,
         use_masking: bool,
     ) -> bool:
-        self._update_statistics()  # A subclass's own `train` has not.
-        set_mode(self._policy_calls().policy, False)
         horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
-        rollout_buffer.reset()
-        with self._saving_from_here() if self.use_sde else nullcontext():
-            if self.use_sde:
-                self.policy.reset_noise(env.num_envs)
-            callback.on_rollout_start()
-
+        self._start_rollout(env, callback, rollout_buffer)
         calls, n_steps = self._policy_calls(), 0
         calls.check()
         carrying = Carrying(self, calls.policy, env, use_masking) if calls.context_keys else None
@@ -155,6 +148,15 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
             callback.update_locals(locals())
             callback.on_rollout_end()
         return True
+
+    def _start_rollout(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer) -> None:
+        self._update_statistics()  # A subclass's own `train` has not.
+        set_mode(self._policy_calls().policy, False)
+        buffer.reset()
+        with self._saving_from_here() if self.use_sde else nullcontext():
+            if self.use_sde:
+                self.policy.reset_noise(env.num_envs)
+            callback.on_rollout_start()
 
     def _count_episode_steps(self, starts: np.ndarray) -> np.ndarray:
         """The index of each step within its episode, counted on from the steps before these."""

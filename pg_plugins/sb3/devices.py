@@ -1,29 +1,38 @@
-"""What `device="auto"` means."""
+"""Where a model runs: what `device="auto"` means, and when a rollout stays on an accelerator."""
 
 from itertools import pairwise
 from typing import Any
 
+import torch
 from gymnasium import spaces
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
 from pg_plugins.sb3.envs.structure import leaves
+from pg_plugins.sb3.inspection import is_passive, is_stock
+from pg_plugins.sb3.policies.context import context_keys
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.policies.native import TorchRLPolicy
 
 # Multiply-adds in one pass over a batch. The CPU finishes this many in about the time that it
 # takes to launch an update's kernels one by one.
 _SMALL_PASS = 20_000_000
+_BUFFERS = (RolloutBuffer, DictRolloutBuffer)
+# A subclass that replaces one of these methods may read the buffer's arrays or the env's infos.
+_READERS = ("collect_rollouts", "train", "_update", "_update_info_buffer", "dump_logs")
 
 
 def is_quicker_on_cpu(model: Any) -> bool:
     """Whether the model is a small MLP on an env that lives on the CPU."""
     arguments, space = model.policy_kwargs, model.observation_space
-    env_device = getattr(getattr(model.env and model.env.unwrapped, "env", None), "device", None)
+    env = getattr(model.env and model.env.unwrapped, "env", None)
+    env_device = getattr(env, "device", getattr(getattr(env, "unwrapped", None), "device", None))
     has_images = any(is_image_space(leaf, normalized_image=True) for _, leaf in leaves(space))
     is_other = issubclass(model.policy_class, (TorchRLPolicy, *RECURRENT_POLICIES.values()))
     if has_images or is_other or "features_extractor_class" in arguments:
         return False
-    if getattr(env_device, "type", "cpu") != "cpu":
+    if isinstance(env_device, str | torch.device) and not str(env_device).startswith("cpu"):
         return False
     arch = arguments.get("net_arch")
     arch = [64, 64] if arch is None else arch
@@ -36,3 +45,40 @@ def is_quicker_on_cpu(model: Any) -> bool:
     weights = sum(a * b for widths in networks for a, b in pairwise([inputs, *widths]))
     batch = getattr(model, "batch_size", None) or model.n_steps * getattr(model, "n_envs", 1)
     return weights * batch < _SMALL_PASS
+
+
+def need_for_arrays(model: Any, callback: callbacks.BaseCallback) -> str | None:
+    """Why the next rollout from an env on an accelerator must go through NumPy, if it must."""
+    env, policy = model.env, model._trained_policy()
+    if not model.trace:
+        return "tracing is turned off"
+    if env is not env.unwrapped:
+        return f"the env is inside a {type(env).__name__}"
+    own_actions = isinstance(env.action_space, spaces.Box) or env.action_space == model.action_space
+    own_observations = env.observation_space == model.observation_space
+    own = [name for name in _READERS if not is_stock(model, name)]
+    needs = {
+        "the env and the policy are on different devices": env.accelerator != policy.device,
+        "the env does not reset its episodes itself": not env.steps_on_device,
+        "the env's spaces need translating": not (own_actions and own_observations),
+        "the policy has masks or memory": context_keys(policy),
+        "whole episodes are needed": hasattr(model, "n_episodes"),
+        "advantages are recomputed": getattr(model, "recompute_advantages", False),
+        "the baseline is the optimal one": vars(model.advantage_module).get("baseline")
+        == "optimal",
+        "the buffer is of another class": type(model.rollout_buffer) not in _BUFFERS,
+        f"the model has its own {', '.join(own)}": own,
+        "a callback may read the steps": not (is_passive(callback) and _only_counts(callback)),
+    }
+    return next((need for need, applies in needs.items() if applies), None)
+
+
+def _only_counts(callback: Any) -> bool:
+    """Whether these are Stable-Baselines3's callbacks that read neither `locals` nor the buffer."""
+    if callback is None:
+        return True
+    children = [vars(callback).get(name) for name in ("callback", "callback_on_new_best")]
+    stock = type(callback).__module__ == callbacks.__name__
+    if not stock or isinstance(callback, callbacks.StopTrainingOnMaxEpisodes):
+        return False
+    return all(map(_only_counts, [*children, *vars(callback).get("callbacks", ())]))

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.optim import GradientStep, NaturalGradientStep
 from pg_plugins.sb3.collecting import Collecting
+from pg_plugins.sb3.device_calls import DeviceCalls
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.parts import Parts
 from pg_plugins.sb3.policy_calls import SCRATCH, PolicyCalls
@@ -19,6 +21,10 @@ from pg_plugins.sb3.rollouts.estimation import Estimation
 class _Traces:
     enabled: bool
     calls: PolicyCalls | None = None
+    # One of the policy's weights, and where it was when `calls` was made.
+    placed: tuple[torch.Tensor, torch.device] = torch.empty(0, device="cpu"), torch.device("cpu")
+    rollout: str | None = None  # the path of the latest one, if its env is on an accelerator
+    learning: bool = False  # Outside `learn`, a rollout's caller expects it in the buffer.
     estimation: Estimation | None = None
     step: GradientStep | None = None
     actor_step: NaturalGradientStep | None = None
@@ -30,8 +36,9 @@ class FastPath(Collecting, Parts):
 
     @property
     def fast_path(self) -> dict[str, str]:
-        """Each stage that has run, as "traced" or "fused", or else "eager" and the reason."""
-        traces, report = self._current_traces(), {}
+        """Each stage that has run, as "traced", "fused" or "captured", or "eager" and why."""
+        traces = self._current_traces()
+        report = {"rollout": traces.rollout} if traces.rollout else {}
         if traces.calls is not None:
             report["act"] = traces.calls.latest.status
             report["predict"] = traces.calls.latest_prediction.status
@@ -65,9 +72,12 @@ class FastPath(Collecting, Parts):
 
     def _policy_calls(self) -> PolicyCalls:
         traces, policy = self._current_traces(), self._trained_policy()
-        if traces.calls is None or traces.calls.policy is not policy:
+        weight, device = traces.placed
+        if traces.calls is None or traces.calls.policy is not policy or weight.device != device:
+            traces.placed = next(policy.parameters(), weight), policy.device
+            kind = DeviceCalls if self.trace and policy.device.type != "cpu" else PolicyCalls
             # Another `train` would compare exact log-probabilities with `evaluate_actions`'s.
-            traces.calls = PolicyCalls(policy, self.trace, unsquashed=is_stock(self, "train"))
+            traces.calls = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
         return traces.calls
 
     def _gradient_step(self, *terms: str) -> GradientStep:

@@ -17,6 +17,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from pg_plugins.estimators import GAE, MonteCarlo
 from pg_plugins.functional.distributions import parameters
 from pg_plugins.functional.natural_gradient import reached_by
+from pg_plugins.functional.transfers import has_float64
 from pg_plugins.sb3.inspection import set_mode
 from pg_plugins.sb3.policies.context import is_recurrent
 from pg_plugins.sb3.policies.extensions import extended
@@ -88,7 +89,9 @@ class Parts(OnPolicyAlgorithm):
         given = settings | {"gamma": self.gamma}
         self._given |= {("estimator", name): value for name, value in given.items()}
         settings |= {"gamma": self.gamma, "value_network": self.critic, **q}
-        estimator = self.advantage_module = kind(**settings | self.advantage_kwargs).to(self.device)
+        estimator = kind(**settings | self.advantage_kwargs)
+        estimator = estimator if has_float64(self.device) else estimator.float()
+        self.advantage_module = estimator.to(self.device)
         if self.discount_gradient and getattr(estimator, "weights", None) == "trajectory":
             raise BadSetting(
                 "`discount_gradient` cannot go with whole-trajectory weights, which hold "

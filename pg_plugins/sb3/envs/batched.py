@@ -1,15 +1,20 @@
 """What the VecEnvs over other libraries' batched envs have in common."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+from torch import Tensor
+
+from pg_plugins.functional.transfers import on_host
 
 
 def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -37,6 +42,26 @@ def each_mask(batch: Any, count: int) -> list[Any]:
     return [map_arrays(partial(row, index=index), batch) for index in range(count)]
 
 
+def accelerator_of(observation: Any) -> torch.device | None:
+    """The device of an observation that is made of tensors, unless that is the CPU."""
+    while isinstance(observation, dict | tuple):
+        parts = observation.values() if isinstance(observation, dict) else observation
+        observation = next(iter(parts), None)
+    is_elsewhere = isinstance(observation, Tensor) and not observation.is_cpu
+    return observation.device if is_elsewhere else None
+
+
+class DeviceStep(NamedTuple):
+    """A step of a batch of envs, as tensors that the env's next step may overwrite."""
+
+    observation: Any
+    final_observation: Any  # Only the rows of the envs that are done have a meaning.
+    reward: Tensor
+    done: Tensor
+    terminated: Tensor
+    info: dict[str, Any]  # What `count_step` needs of the env's own, on the host.
+
+
 class BatchedVecEnv(VecEnv):
     """A VecEnv over one object, ``env``, that steps a whole batch. It does ``Monitor``'s job too.
 
@@ -46,6 +71,8 @@ class BatchedVecEnv(VecEnv):
     # The envs for which the latest step was a reset and no transition; None if that never happens.
     reset_steps: np.ndarray | None = None
     awaiting_reset: np.ndarray | None = None  # the same, for the next step
+    accelerator: torch.device | None = None  # Where the latest reset's tensors were, if on one.
+    steps_on_device = True  # Whether `step_on_device` can be used there.
     render_mode: str | None = None
 
     def __init__(
@@ -61,6 +88,18 @@ class BatchedVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
+
+    @abstractmethod
+    def step_on_device(self, actions: Tensor) -> DeviceStep:
+        """Step with no trip to the host. Each such step must later be passed to `count_step`."""
+
+    def count_step(
+        self, rewards: np.ndarray, dones: np.ndarray, info: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        """Do the bookkeeping of a step on the device. Returns an info for each episode it ended."""
+        infos: dict[int, dict[str, Any]] = {index: {} for index in np.flatnonzero(dones).tolist()}
+        self._record(rewards, list(infos), infos)
+        return list(infos.values())
 
     def close(self) -> None:
         self.env.close()
@@ -79,7 +118,7 @@ class BatchedVecEnv(VecEnv):
         self._require_all(indices)
         result = getattr(self._owner(method_name), method_name)(*args, **kwargs)
         if method_name == "action_masks":  # a batch, like the observations
-            return each_mask(result, self.num_envs)
+            return each_mask(on_host(result) if self.accelerator else result, self.num_envs)
         return [result] * self.num_envs
 
     def env_is_wrapped(
@@ -104,7 +143,7 @@ class BatchedVecEnv(VecEnv):
     def _new_infos(self, terminated: np.ndarray, truncated: np.ndarray) -> list[dict[str, Any]]:
         return [{"TimeLimit.truncated": cut} for cut in (truncated > terminated).tolist()]
 
-    def _record(self, rewards: np.ndarray, ended: list[int], infos: list[dict[str, Any]]) -> None:
+    def _record(self, rewards: np.ndarray, ended: list[int], infos: Any) -> None:
         """Count a step, and describe the episodes that it ends unless the env has done so."""
         self._returns += rewards
         self._steps += 1

@@ -2,19 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from torch import Tensor
 
+from pg_plugins.functional.transfers import on_host
 from pg_plugins.sb3.envs.autoreset import autoreset_mode
-from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
+from pg_plugins.sb3.envs.batched import (
+    BatchedVecEnv,
+    DeviceStep,
+    accelerator_of,
+    copy_row,
+    map_arrays,
+)
 from pg_plugins.sb3.envs.final_observation import protect_same_step_resets
 from pg_plugins.sb3.envs.reset_steps import hide_from_wrappers
 from pg_plugins.sb3.envs.seeds import fitting_seed
 from pg_plugins.sb3.envs.structure import is_composite
+
+_STATISTICS = {"episode", "_episode", "is_success", "_is_success"}  # What SB3 logs of an info.
 
 
 class GymnasiumVecEnv(BatchedVecEnv):
@@ -31,6 +43,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
         self._mode, self._mode_is_sure = autoreset_mode(env)
         if self._mode is AutoresetMode.NEXT_STEP and not _can_reset_early(env):
             self.reset_steps = self.awaiting_reset = np.zeros(self.num_envs, dtype=bool)
+        self.steps_on_device = self._mode is not AutoresetMode.DISABLED
         # A Monitor below knows best when an episode ends: losing a life may end none.
         self._monitored = self.has_attr("get_episode_rewards")
         if self._mode is AutoresetMode.SAME_STEP:
@@ -44,6 +57,8 @@ class GymnasiumVecEnv(BatchedVecEnv):
         if any(options != self._options[0] for options in self._options):
             raise ValueError("A Gymnasium vector env takes the same reset options for all its envs")
         observations, info = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self.accelerator = accelerator_of(observations)
+        observations, info = self._as_arrays((observations, info))
         self.reset_infos = _spread(info, [{} for _ in range(self.num_envs)])
         if self.awaiting_reset is not None:
             self.awaiting_reset = np.zeros(self.num_envs, dtype=bool)
@@ -57,7 +72,9 @@ class GymnasiumVecEnv(BatchedVecEnv):
             actions = concatenate(space, actions, empty)
         else:  # Some wrappers write into the actions, which the rollout has yet to store.
             actions = np.array(actions)
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        if self.accelerator:
+            actions = map_arrays(partial(torch.as_tensor, device=self.accelerator), actions)
+        observations, rewards, terminated, truncated, info = self._as_arrays(self.env.step(actions))
         # Copied, because the env's next step or reset may write into the same arrays.
         observations = map_arrays(np.array, observations)
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
@@ -66,12 +83,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
         ended = dones.nonzero()[0].tolist()
         if ended and not self._mode_is_sure and "final_obs" in infos[ended[0]]:
             self._mode = AutoresetMode.SAME_STEP
-        if self.awaiting_reset is not None and self._mode is AutoresetMode.NEXT_STEP:
-            self.reset_steps, self.awaiting_reset = self.awaiting_reset, dones.copy()
-            if ended or np.count_nonzero(self.reset_steps):
-                rewards = np.where(self.reset_steps, 0, rewards)
-                self._starts += self.reset_steps
-                hide_from_wrappers(self, self.awaiting_reset, self.reset_steps)
+        rewards = self._note_resets(rewards, dones, ended)
         if ended:
             self._end_episodes(observations, ended, infos)
             if self._mode is not AutoresetMode.SAME_STEP and self.reset_steps is None:
@@ -80,8 +92,55 @@ class GymnasiumVecEnv(BatchedVecEnv):
             self._record(rewards, ended, infos)
         return observations, rewards.astype(np.float32), dones, infos
 
+    def step_on_device(self, actions: Tensor) -> DeviceStep:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        as_tensor = partial(torch.as_tensor, device=self.accelerator)
+        rewards = as_tensor(rewards, dtype=torch.float32)
+        terminated, truncated = (as_tensor(x, dtype=torch.bool) for x in (terminated, truncated))
+        final, noted = observations, {}
+        if "final_obs" in info and not self._mode_is_sure:
+            self._mode = AutoresetMode.SAME_STEP
+        if "final_obs" in info and self._mode is AutoresetMode.SAME_STEP:
+            final, noted = _as_batch(info["final_obs"], observations), {"final_obs": None}
+            info = info | info.get("final_info", {})
+        noted |= on_host({key: info[key] for key in _STATISTICS if key in info})
+        return DeviceStep(observations, final, rewards, terminated | truncated, terminated, noted)
+
+    def count_step(
+        self, rewards: np.ndarray, dones: np.ndarray, info: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        ended = np.flatnonzero(dones).tolist()
+        if ended and self._mode is AutoresetMode.SAME_STEP:
+            self._require_final(info)
+        infos = super().count_step(self._note_resets(rewards, dones, ended), dones, info)
+        infos = [{} for _ in ended] if self._monitored else infos
+        if ended and (own := {key: info[key] for key in _STATISTICS & info.keys()}):
+            every = _spread(own, [{} for _ in range(self.num_envs)])
+            return [ours | every[index] for index, ours in zip(ended, infos, strict=True)]
+        return infos
+
     def get_images(self) -> Sequence[np.ndarray | None]:
         return self.env.render()
+
+    def _as_arrays(self, results: Any) -> Any:
+        return on_host(results) if self.accelerator else results
+
+    def _note_resets(self, rewards: np.ndarray, dones: np.ndarray, ended: list[int]) -> np.ndarray:
+        """Mark the envs that spent this step on their reset. Returns the rewards without theirs."""
+        if self.awaiting_reset is not None and self._mode is AutoresetMode.NEXT_STEP:
+            self.reset_steps, self.awaiting_reset = self.awaiting_reset, dones.copy()
+            if ended or np.count_nonzero(self.reset_steps):
+                rewards = np.where(self.reset_steps, 0, rewards)
+                self._starts += self.reset_steps
+                hide_from_wrappers(self, self.awaiting_reset, self.reset_steps)
+        return rewards
+
+    def _require_final(self, info: dict[str, Any]) -> None:
+        if "final_obs" not in info:
+            raise ValueError(
+                f"{self._name} is said to reset in the same step, but has no 'final_obs'. "
+                "If it resets at another time, set its `autoreset_mode` attribute"
+            )
 
     def _end_episodes(
         self, observations: Any, ended: list[int], infos: list[dict[str, Any]]
@@ -89,11 +148,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
         for index in ended:
             info = infos[index]
             if self._mode is AutoresetMode.SAME_STEP:
-                if "final_obs" not in info:
-                    raise ValueError(
-                        f"{self._name} is said to reset in the same step, but has no 'final_obs'. "
-                        "If it resets at another time, set its `autoreset_mode` attribute"
-                    )
+                self._require_final(info)
                 info["terminal_observation"] = deepcopy(info.pop("final_obs"))
                 info.update(info.pop("final_info", {}))
             else:
@@ -103,7 +158,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
                 info.pop("episode", None)
 
     def _reset_some(self, observations: Any, mask: np.ndarray) -> None:
-        first, info = self.env.reset(options={"reset_mask": mask.copy()})
+        first, info = self._as_arrays(self.env.reset(options={"reset_mask": mask.copy()}))
         map_arrays(
             lambda old, new: np.copyto(old.T, np.asarray(new).T, where=mask), observations, first
         )
@@ -150,6 +205,19 @@ def from_vector_env(env: VectorEnv) -> GymnasiumVecEnv:
     """Return the VecEnv that fits ``env``."""
     has_sub_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
     return SubEnvsVecEnv(env) if has_sub_envs else GymnasiumVecEnv(env)
+
+
+def _as_batch(finals: Any, observations: Any) -> Any:
+    """A batch of final observations. Gymnasium's own envs list them, with None where none is."""
+    if not isinstance(finals, list | np.ndarray):
+        return finals
+    batch = map_arrays(torch.clone, observations)
+    for index, final in enumerate(finals):
+        if final is not None:
+            map_arrays(
+                lambda rows, row, at=index: rows[at].copy_(torch.as_tensor(row)), batch, final
+            )
+    return batch
 
 
 def _layers(env: VectorEnv) -> Iterator[VectorEnv]:

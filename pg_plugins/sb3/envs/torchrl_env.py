@@ -1,5 +1,7 @@
 """TorchRL's envs as a VecEnv."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,25 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl import data
 from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.libs.gym import terminal_obs_reader
 
-from pg_plugins.sb3.envs.batched import BatchedVecEnv, copy_row, map_arrays
-from pg_plugins.sb3.envs.torchrl_resets import has_nan, keep_observations_finite, self_resetting
+from pg_plugins.functional.transfers import on_device, on_host
+from pg_plugins.sb3.envs.batched import (
+    BatchedVecEnv,
+    DeviceStep,
+    accelerator_of,
+    copy_row,
+    map_arrays,
+)
+from pg_plugins.sb3.envs.torchrl_resets import (
+    has_nan,
+    keep_observations_finite,
+    self_resetting,
+    with_stand_ins,
+)
 
 # What StepCounter, RewardSum and InitTracker add to the observation spec is not for the policy.
 _BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
@@ -60,19 +75,14 @@ class TorchRLVecEnv(BatchedVecEnv):
         if self._seeds[0] is not None:
             self.env.set_seed(self._seeds[0])
         self._state = self.env.reset()
+        self.accelerator = accelerator_of(self._tensors(self._state))
         self._start_episodes()
         self._latest = self._observe(self._state)
         return map_arrays(np.copy, self._latest)
 
     @torch.no_grad()
     def step_wait(self) -> VecEnvStepReturn:
-        self._write_action(self._action_key, self._action_spec, self._actions)
-        if self._resets_natively:
-            outcome, self._state = self.env.step_and_maybe_reset(self._state)
-        else:
-            outcome = self.env.step(self._state)
-            self._state = self.env.step_mdp(outcome)
-        after = outcome["next"]
+        after = self._step(self._actions)
         # Read before the reset, which may write into the same tensors.
         observations = self._observe(after)
         rewards = self._read(after[self.env.reward_key])
@@ -86,11 +96,24 @@ class TorchRLVecEnv(BatchedVecEnv):
                 final = copy_row(observations, index)
                 is_lost = self._resets_itself[index] or has_nan(final)
                 infos[index]["terminal_observation"] = (
-                    copy_row(self._latest, index) if is_lost else final
+                    copy_row(on_host(self._latest), index) if is_lost else final
                 )
             observations = self._observe(self._state)
         self._latest = observations
         return map_arrays(np.copy, observations), rewards.astype(np.float32), dones, infos
+
+    @torch.no_grad()
+    def step_on_device(self, actions: Tensor) -> DeviceStep:
+        upload = partial(on_device, device=actions.device)
+        before, after = map_arrays(upload, self._latest), self._step(actions)
+        # Copied before the reset, which may write into the same tensors.
+        final = with_stand_ins(self._tensors(after), before, upload(self._resets_itself))
+        keys = self.env.reward_key, "done", "terminated"
+        reward, done, terminated = (after[key].reshape(-1).clone() for key in keys)
+        if not self._resets_natively:
+            self._state = self.env.maybe_reset(self._state)
+        self._latest = map_arrays(torch.clone, self._tensors(self._state))
+        return DeviceStep(self._latest, final, reward.float(), done, terminated, {})
 
     def action_masks(self) -> Any:
         masks = self._state[_MASK]
@@ -100,13 +123,24 @@ class TorchRLVecEnv(BatchedVecEnv):
     def _owner(self, name: str) -> Any:
         return self if name == "action_masks" and self._has_masks else self.env
 
+    def _step(self, actions: Any) -> TensorDictBase:
+        """Step the env, and return the outcome as it is before any reset."""
+        self._write_action(self._action_key, self._action_spec, actions)
+        if self._resets_natively:
+            outcome, self._state = self.env.step_and_maybe_reset(self._state)
+        else:
+            outcome = self.env.step(self._state)
+            self._state = self.env.step_mdp(outcome)
+        return outcome["next"]
+
     def _write_action(self, key: tuple[str, ...], spec: Any, actions: Any) -> None:
         """``actions`` has one for each env."""
         if isinstance(spec, data.Composite):
             for name, part in spec.items():
                 self._write_action((*key, name), part, [action[name] for action in actions])
             return
-        action = torch.as_tensor(np.array(actions), device=spec.device)
+        actions = actions if isinstance(actions, Tensor) else np.array(actions)
+        action = torch.as_tensor(actions, device=spec.device)
         if isinstance(spec, data.OneHot):
             sizes = spec.nvec if isinstance(spec, data.MultiOneHot) else [spec.n]
             columns = action.reshape(-1, len(sizes)).long().unbind(-1)
@@ -114,15 +148,25 @@ class TorchRLVecEnv(BatchedVecEnv):
         self._state.set(key, action.to(spec.dtype).reshape(self.env.batch_size + spec.shape))
 
     def _observe(self, state: TensorDictBase) -> Any:
-        observations = self._read_entry(state, self._entries)
+        return self._entries_of(
+            state, lambda x, space: self._read(x, space.shape).astype(space.dtype, copy=False)
+        )
+
+    def _tensors(self, state: TensorDictBase) -> Any:
+        return self._entries_of(state, lambda x, space: x.reshape(self.num_envs, *space.shape))
+
+    def _entries_of(self, state: TensorDictBase, read: Callable[[Tensor, Any], Any]) -> Any:
+        """The observation in ``state``, with ``read`` applied to each tensor and its space."""
+
+        def walk(entry: Any, space: Any) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {key: walk(entry[key], child) for key, child in space.items()}
+            return read(entry, space)
+
+        observations = walk(state, self._entries)
         return observations["observation"] if self._lone else observations
 
-    def _read_entry(self, entry: Any, space: Any) -> Any:
-        if isinstance(space, spaces.Dict):
-            return {key: self._read_entry(entry[key], child) for key, child in space.items()}
-        return self._read(entry, space.shape).astype(space.dtype, copy=False)
-
-    def _read(self, tensor: torch.Tensor, shape: tuple[int, ...] = ()) -> np.ndarray:
+    def _read(self, tensor: Tensor, shape: tuple[int, ...] = ()) -> np.ndarray:
         return tensor.numpy(force=True).reshape(self.num_envs, *shape).copy()
 
 

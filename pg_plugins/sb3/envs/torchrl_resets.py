@@ -3,7 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
+from tensordict.utils import expand_as_right
+from torch import Tensor
 from torchrl.envs import AutoResetTransform, EnvBase, TransformedEnv
+
+from pg_plugins.sb3.envs.batched import map_arrays
 
 
 def self_resetting(env: EnvBase) -> np.ndarray:
@@ -32,3 +37,10 @@ def has_nan(observation: Any) -> bool:
     if isinstance(observation, dict):
         return any(map(has_nan, observation.values()))
     return bool(np.isnan(observation).any())
+
+
+def with_stand_ins(final: Any, before: Any, lost: Tensor) -> Any:
+    """A batch of final observations, with the rows of `before` where one is `lost` or has NaN."""
+    for part in final.values() if isinstance(final, dict) else [final]:
+        lost = lost | part.isnan().reshape(len(lost), -1).any(1)
+    return map_arrays(lambda x, y: torch.where(expand_as_right(lost, x), y, x), final, before)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -73,7 +74,7 @@ class ActionHeads(Distribution):
                 part = masked_categorical(share, next(legal, None))
             elif head.kind == "beta":
                 alpha, beta = (1 + nn.functional.softplus(share)).chunk(2, -1)  # so it has one peak
-                part = ScaledBeta(alpha, beta, *map(share.new_tensor, (head.low, head.high)))
+                part = ScaledBeta(alpha, beta, *(_like(share, x) for x in (head.low, head.high)))
             else:
                 assert log_std is not None
                 part, done = _gaussian(share, log_std[done:][: len(head.low)]), done + len(head.low)
@@ -113,6 +114,16 @@ class ActionHeads(Distribution):
             if family == "beta" and not (widths.isfinite() & (widths > 0)).all():
                 raise ValueError(f"A Beta policy needs finite bounds with low < high, not {leaf}.")
             yield _Head(family, self._per_number * len(low), low, high)
+
+
+def _like(tensor: Tensor, numbers: tuple[float, ...]) -> Tensor:
+    """`tensor.new_tensor(numbers)`. An accelerator gets them only once, as the host must wait."""
+    if tensor.is_cpu:
+        return tensor.new_tensor(numbers)
+    return _kept_tensor(numbers, dtype=tensor.dtype, device=tensor.device)
+
+
+_kept_tensor = cache(torch.tensor)
 
 
 def _gaussian(outputs: Tensor, log_std: Tensor) -> D.Normal:

@@ -36,12 +36,12 @@ class Remembering:
         layer = lstm if stock else partial(_through, inherited, lstm)
         kept = 1 - episode_starts.reshape(-1, 1)
         states = tuple((state * kept).contiguous() for state in states)
-        if (sequences := CURRENT_SEQUENCES.get()) is None:
-            outputs, states = layer(features[None], states)
-            return outputs[0], states
         # cuDNN has no backward pass in evaluation mode, which is where TRPO differentiates.
-        avoid_cudnn = features.is_cuda and not lstm.training
+        avoid_cudnn = features.is_cuda and not lstm.training and torch.is_grad_enabled()
         with torch.backends.cudnn.flags(enabled=False) if avoid_cudnn else nullcontext():
+            if (sequences := CURRENT_SEQUENCES.get()) is None:
+                outputs, states = layer(features[None], states)
+                return outputs[0], states
             return sequences.run(lambda *inputs: layer(*inputs)[0], features, states), states
 
     def make_features_extractor(self) -> Any:

@@ -1,6 +1,7 @@
 """Running normalisation of observations, inside the policy."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
+
+from pg_plugins.functional.transfers import has_float64, on_host
 
 CLIP = 10.0
 EPSILON = 1e-8
@@ -21,30 +24,40 @@ class Standardizer(nn.Module):
     mean: Tensor
     var: Tensor
     count: Tensor
+    shift: Tensor
+    scale: Tensor
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         # The first rollout replaces these. They count for nothing beside data of any scale.
         for name, value in {"mean": np.zeros(shape), "var": np.ones(shape), "count": 0.0}.items():
-            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64, device="cpu"))
         self.register_buffer("shift", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.shift) * self.scale).clamp(-CLIP, CLIP)  # type: ignore[operator]
+        return ((x - self.shift) * self.scale).clamp(-CLIP, CLIP)
 
-    def update(self, rows: np.ndarray) -> None:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Only what `forward` reads moves to a device, which may have no double precision."""
+        self.shift, self.scale = fn(self.shift), fn(self.scale)
+        return self
+
+    def update(self, rows: np.ndarray | Tensor) -> None:
         if not len(rows):  # Every env spent the rollout on its reset.
             return
         moments = RunningMeanStd()
         moments.mean, moments.var = self.mean.numpy(force=True), self.var.numpy(force=True)
         moments.count = self.count.item()
-        moments.update_from_moments(
-            rows.mean(0, dtype=np.float64), rows.var(0, dtype=np.float64), len(rows)
-        )
+        if isinstance(rows, Tensor):
+            precise = rows.to(torch.float64 if has_float64(rows.device) else torch.float32)
+            var, mean = on_host(torch.var_mean(precise, 0, correction=0))
+        else:
+            var, mean = rows.var(0, dtype=np.float64), rows.mean(0, dtype=np.float64)
+        moments.update_from_moments(mean, var, len(rows))
         new = vars(moments) | {"shift": moments.mean, "scale": (moments.var + EPSILON) ** -0.5}
         for name, buffer in self.named_buffers():
-            buffer.copy_(torch.as_tensor(new[name], dtype=torch.float64))
+            buffer.copy_(torch.as_tensor(new[name], dtype=buffer.dtype, device="cpu"))
 
 
 class ObservationNormalizer(nn.Module):

@@ -1,6 +1,7 @@
 """Runs a TorchRL value estimator on a rollout, traced, and puts its results in the buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -56,19 +57,31 @@ class Estimation:
         advantages, returns = self._call(inputs, self._plain if as_they_are else self._guard)
         buffer.advantages, buffer.returns = advantages[:steps], returns[:steps]
 
+    @torch.no_grad()
+    def on_device(self, tensors: dict[NestedKey, Tensor]) -> None:
+        """Add the advantages and the returns to a rollout's tensors, which stay where they are."""
+        with self._without_networks(tensors):
+            results = self._estimate(tuple(tensors), *tensors.values())
+        tensors["advantage"], tensors["value_target"] = (x.contiguous() for x in results)
+
     def _reads_observations(self) -> bool:
         stock = type(self.estimator) in (GAE, KStepTD, MonteCarlo)
         return not stock or vars(self.estimator).get("baseline") not in (None, "mean", "value")
 
     def _call(self, inputs: Arrays, guard: Traced) -> list[np.ndarray]:
         self.latest = guard.alongside(self._estimate, tuple(inputs))
+        with self._without_networks(inputs):
+            return self.latest(*inputs.values())
+
+    @contextmanager
+    def _without_networks(self, keys: Collection[NestedKey]) -> Iterator[None]:
         attributes = vars(self.estimator)
         networks = {"value_network": attributes["value_network"]}
-        if Q_VALUE in inputs:
+        if Q_VALUE in keys:
             networks["q_network"] = attributes["q_network"]
         attributes.update(dict.fromkeys(networks))
         try:
-            return self.latest(*inputs.values())
+            yield
         finally:
             attributes.update(networks)
 

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from pg_plugins.functional.transfers import on_device
 from pg_plugins.optim import GradientStep
-from pg_plugins.optim.gradient_step import Stats
+from pg_plugins.optim.stats import Stats
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policies.context import ACTION_MASK
 from pg_plugins.sb3.rollouts.images import in_pieces, piece_size
 from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, padded_size
+
+_MAX_UPLOAD_BYTES = 2**30  # A larger rollout goes to an accelerator one minibatch at a time.
 
 
 class Minibatches:
@@ -25,6 +28,9 @@ class Minibatches:
         self._data = rollout.rows()
         count = batch_size or len(self._data["action"])
         self._large = piece_size(self._data.values(), count) is not None
+        if step.device.type != "cpu":
+            fits = sum(x.nbytes for x in self._data.values()) <= _MAX_UPLOAD_BYTES
+            self._data |= {k: on_device(x, step.device) for k, x in self._data.items() if fits}  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Stats]:
         rollout, step, data = self._rollout, self._step, self._data
@@ -50,10 +56,14 @@ class Minibatches:
     def _padded(self, rows: np.ndarray) -> Arrays:
         """A batch whose size differs from rollout to rollout, with masked repeats at its end."""
         if any(isinstance(module, _BatchNorm) for module in self._step.loss_module.modules()):
-            return {key: array[rows] for key, array in self._data.items()}
+            return self._take(rows)
         size = padded_size(len(rows))
-        batch = {key: array[np.resize(rows, size)] for key, array in self._data.items()}
-        return batch | {MASK: np.arange(size) < len(rows)}
+        return self._take(np.resize(rows, size)) | {MASK: np.arange(size) < len(rows)}
+
+    def _take(self, rows: Any) -> Arrays:
+        if not isinstance(self._data["action"], np.ndarray):
+            rows = on_device(rows, self._step.device)
+        return {key: array[rows] for key, array in self._data.items()}
 
     def _from_custom_buffer(self) -> Iterator[Arrays]:
         rollout = self._rollout

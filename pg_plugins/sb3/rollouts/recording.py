@@ -85,7 +85,7 @@ class Recording:
             calls.check()
             parts = calls.parts(as_batch(calls.policy, final)[0])
             if not all(map(is_finite, parts)):
-                raise _not_finite("final observation", env, self._model.num_timesteps)
+                raise not_finite("final observation", env, self._model.num_timesteps)
             if self._carrying:
                 parts = [*parts, *self._carrying.latest(np.zeros(1), slice(env, env + 1))]
             at, value = (self.buffer.pos, env), calls.values(*parts)[0]
@@ -151,7 +151,7 @@ class Recording:
         for name, array in quantities.items():
             if not is_finite(array):
                 step, env = np.argwhere(~np.isfinite(array))[0]
-                raise _not_finite(name, env, self._first_step + (step + 1) * self._n_envs)
+                raise not_finite(name, env, self._first_step + (step + 1) * self._n_envs)
 
     def _evaluate(self, calls: PolicyCalls, rollout: Rollout, has_values: bool) -> None:
         buffer = self.buffer
@@ -172,10 +172,10 @@ class Recording:
             quantity, array = "action that the policy chose", actions
         self._model._last_obs = None  # so that the next `learn` resets the env
         env = np.argwhere(~np.isfinite(array))[0, 0]
-        raise _not_finite(quantity, env, self._model.num_timesteps)
+        raise not_finite(quantity, env, self._model.num_timesteps)
 
 
-def _not_finite(quantity: str, env: int, step: int) -> NotFinite:
+def not_finite(quantity: str, env: int, step: int) -> NotFinite:
     return NotFinite(
         f"The {quantity} is NaN or infinite in env {env} at step {step}. "
         "The weights are those of the last update."

@@ -15,7 +15,7 @@ from pg_plugins.sb3.policies.context import ACTION_MASK, IS_INIT, MEMORY, STEP_I
 
 MASK = ("collector", "mask")
 Arrays = dict[NestedKey, np.ndarray]
-_KEYS = {
+BUFFER_KEYS = {
     "actions": "action",
     "log_probs": "action_log_prob",
     "values": "state_value",
@@ -76,7 +76,7 @@ class Rollout:
     def rows(self) -> Arrays:
         """Everything that a loss may read, as views with one row for each step of each env."""
         arrays = self.observations() | self.context()
-        for name, key in _KEYS.items():
+        for name, key in BUFFER_KEYS.items():
             arrays[key] = self._by_step(getattr(self.buffer, name), name != "actions")
         return {key: flat(array) for key, array in (arrays | self.extras).items()}
 
@@ -132,9 +132,9 @@ def flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, *array.shape[2:])
 
 
-def as_tensordict(rows: Arrays, device: torch.device) -> TensorDict:
-    """The rows, with no copy on the CPU."""
-    entries = {key: torch.from_numpy(array) for key, array in rows.items()}
+def as_tensordict(rows: Arrays, device: torch.device | None = None) -> TensorDict:
+    """The rows, on the device if one is given. Those that are there already are not copied."""
+    entries = {k: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for k, x in rows.items()}
     return TensorDict(entries, [len(rows["action"])], device)
 
 

@@ -1,0 +1,71 @@
+"""The calls of a policy that lives on an accelerator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pg_plugins.functional.transfers import on_host
+from pg_plugins.sb3.policy_calls import SCRATCH, Given, Observation, PolicyCalls
+from pg_plugins.tracing.graphs import Captured
+from pg_plugins.tracing.validation import unvalidated
+
+
+class DeviceCalls(PolicyCalls):
+    """Acting is a CUDA graph. The methods that end in `on_device` take and give tensors."""
+
+    def __init__(self, policy: ActorCriticPolicy, trace: bool, unsquashed: bool) -> None:
+        super().__init__(policy, trace, unsquashed)
+        self._acting = Captured(
+            self._act_unchecked, [policy], ignored=SCRATCH, device=policy.device
+        )
+
+    def check(self) -> None:
+        if not self._acting.check():
+            self._inspect()
+
+    def act(self, observation: Observation, given: Given, with_values: bool) -> list[Any]:
+        outputs = self.act_on_device(observation, given)
+        return on_host(outputs if with_values else outputs[:2])
+
+    def act_on_device(self, observation: Any, given: Given = ()) -> list[Any]:
+        """As `act` with values. The next call may overwrite the results."""
+        self.latest = self._acting  # type: ignore[assignment]
+        return list(self._with_noise(self._acting.unchecked, observation, self._keys, given))
+
+    @torch.no_grad()
+    def values_on_device(self, *parts: Tensor) -> Tensor:
+        with unvalidated():
+            return self._value(*parts)[0]
+
+    def _noise(self, distribution: Any) -> list[Any]:
+        return [distribution.exploration_mat, distribution.exploration_matrices]
+
+    def _act_unchecked(self, *tensors: Tensor) -> Sequence[Tensor | None]:
+        with _UncheckedDraws():
+            return self._forward(*tensors)
+
+
+class _UncheckedDraws(TorchFunctionMode):
+    """Makes the same random draws as torch, without its checks of their arguments.
+
+    On CUDA, a check of probabilities that fails ends all use of the device by the process, and a
+    check of deviations waits for the device. A NaN still shows, in the action's log-probability.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if args and function in (torch.multinomial, torch.bernoulli):
+            args = args[0].nan_to_num(1.0), *args[1:]
+        if (
+            function is torch.normal
+            and list(map(torch.is_tensor, args)) == [True] * 2
+            and not kwargs
+        ):
+            mean, std = torch.broadcast_tensors(*args)
+            return mean.new_empty(mean.shape).normal_().mul_(std).add_(mean)
+        return function(*args, **kwargs or {})
