@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+CUDA_TYPES = {"cuda"}  # The types of device that have pinned memory and graphs.
 _MAX_PINNED_BYTES = 2**27  # Torch never gives pinned memory back to the system.
 
 
@@ -14,10 +15,9 @@ def on_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if isinstance(array, Tensor):
         return array.to(device)
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    place = torch.empty_like(tensor, device=device)
-    if place.is_cuda and array.nbytes <= _MAX_PINNED_BYTES:
-        return place.copy_(tensor.pin_memory(), non_blocking=True)
-    return place.copy_(tensor)
+    if device.type in CUDA_TYPES and array.nbytes <= _MAX_PINNED_BYTES:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def on_host(value: Any) -> Any:

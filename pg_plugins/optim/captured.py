@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from pg_plugins.functional.transfers import CUDA_TYPES
 from pg_plugins.optim.flat import Used, obstacle, views
 from pg_plugins.tracing.graphs import Captured
 
@@ -55,7 +56,7 @@ class CapturedOptimizer:
 
     def _obstacle(self) -> str | None:
         gradient = self._gradient
-        if not gradient.is_cuda:
+        if gradient.device.type not in CUDA_TYPES:
             return f"it runs on {gradient.device.type}"
         alike = all(p.is_contiguous() and p.dtype == gradient.dtype for p in self._parameters)
         return obstacle(self._optimizer) if alike else "its parameters differ in layout"

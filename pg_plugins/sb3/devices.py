@@ -8,7 +8,9 @@ from gymnasium import spaces
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecTransposeImage
 
+from pg_plugins.sb3.envs.codec import sb3_takes_actions, sb3_takes_observations
 from pg_plugins.sb3.envs.structure import leaves
 from pg_plugins.sb3.inspection import is_passive, is_stock
 from pg_plugins.sb3.policies.context import context_keys
@@ -49,13 +51,14 @@ def is_quicker_on_cpu(model: Any) -> bool:
 
 def need_for_arrays(model: Any, callback: callbacks.BaseCallback) -> str | None:
     """Why the next rollout from an env on an accelerator must go through NumPy, if it must."""
-    env, policy = model.env, model._trained_policy()
     if not model.trace:
         return "tracing is turned off"
+    env: Any = model.env.venv if type(model.env) is VecTransposeImage else model.env
+    policy = model._trained_policy()
     if env is not env.unwrapped:
         return f"the env is inside a {type(env).__name__}"
-    own_actions = isinstance(env.action_space, spaces.Box) or env.action_space == model.action_space
-    own_observations = env.observation_space == model.observation_space
+    own_actions = isinstance(env.action_space, spaces.Box) or sb3_takes_actions(env.action_space)
+    own_observations = sb3_takes_observations(env.observation_space)
     own = [name for name in _READERS if not is_stock(model, name)]
     needs = {
         "the env and the policy are on different devices": env.accelerator != policy.device,

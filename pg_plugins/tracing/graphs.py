@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.functional.transfers import on_device
+from pg_plugins.functional.transfers import CUDA_TYPES, on_device
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.snapshot import Snapshot
 from pg_plugins.tracing.validation import unvalidated
@@ -72,7 +72,7 @@ class Captured:
     ) -> None:
         self._take_snapshot = partial(Snapshot, watch, gradients, ignored)
         self._watch, self._gradients, self._device = watch, gradients, device
-        self._off = "" if torch.empty(0, device=device).is_cuda else f"it runs on {device.type}"
+        self._off = "" if device.type in CUDA_TYPES else f"it runs on {device.type}"
         self._off = self._off if enabled else "tracing is turned off"
         self._records, self._function, self._constants = _Records(), function, tuple[Any, ...]()
         self.status = "eager: it has not run yet"

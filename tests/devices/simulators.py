@@ -1,5 +1,6 @@
 """Small envs whose tensors live on a device, and which never wait for it."""
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -27,8 +28,9 @@ class Simulator(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode(mode)}
         self.num_envs, self.device, self.mode = ENVS, device, mode
         self.is_dict, self.spoiled, self.steps = is_dict, spoiled, 0
-        box = spaces.Box(-99, 99, (2,))
-        self.single_observation_space = spaces.Dict(x=box, t=spaces.Discrete(5)) if is_dict else box
+        box, image = spaces.Box(-99, 99, (2,)), spaces.Box(0, 255, (37, 36, 2), np.uint8)
+        parts = spaces.Dict(x=box, t=spaces.Discrete(5), image=image)
+        self.single_observation_space = parts if is_dict else box
         self.single_action_space = actions or spaces.Discrete(3)
         self.observation_space = batch_space(self.single_observation_space, ENVS)
         self.action_space = batch_space(self.single_action_space, ENVS)
@@ -64,7 +66,10 @@ class Simulator(VectorEnv):
         return self._observation(self.shown.copy_(_outcome(self.time, self.place)[0]))
 
     def _observation(self, seen):
-        return {"x": seen, "t": self.time.long()} if self.is_dict else seen
+        if not self.is_dict:
+            return seen
+        pixels = torch.arange(37 * 36 * 2, device=self.device) * self.time[:, None] % 251
+        return {"x": seen, "t": self.time.long(), "image": pixels.byte().reshape(ENVS, 37, 36, 2)}
 
 
 class Reporting(Simulator):

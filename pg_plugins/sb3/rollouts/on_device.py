@@ -94,8 +94,10 @@ class DeviceCollector:
         step = self._env.step_on_device(self._for_env(actions))
         for key, tensor in zip(_OUTCOME, (step.reward, step.done, step.terminated), strict=True):
             self._store(key, tensor)
-        self._store_observation([("final", key) for key in self._keys], step.final_observation)
-        self.observation = step.observation
+        both = self._env.observation_space, self._buffer.observation_space
+        final = _channels_first(step.final_observation, *both)
+        self._store_observation([("final", key) for key in self._keys], final)
+        self.observation = _channels_first(step.observation, *both)
         self._infos.append(step.info)
 
     def catch_up(self) -> Iterator[tuple[int, list[dict[str, Any]]]]:
@@ -180,3 +182,10 @@ class DeviceCollector:
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return on_device(array, self._device)
+
+
+def _channels_first(observation: Any, own: Any, plain: Any) -> Any:
+    """An observation of the env's `own` space, with its images laid out as in the `plain` one."""
+    if isinstance(own, spaces.Dict):
+        return {key: _channels_first(observation[key], own[key], plain[key]) for key in own}
+    return observation if own.shape == plain.shape else observation.movedim(-1, -3)
