@@ -71,7 +71,8 @@ class Captured:
         enabled: bool = True,
     ) -> None:
         self._take_snapshot = partial(Snapshot, watch, gradients, ignored)
-        self._watch, self._gradients, self._device = watch, gradients, device
+        self._modules = [x for x in watch if isinstance(x, torch.nn.Module)]
+        self._gradients, self._device = gradients, device
         self._off = "" if device.type in CUDA_TYPES else f"it runs on {device.type}"
         self._off = self._off if enabled else "tracing is turned off"
         self._records, self._function, self._constants = _Records(), function, tuple[Any, ...]()
@@ -139,6 +140,8 @@ class Captured:
                 records.snapshot, records.switches = self._take_snapshot(), _switches()
             if foreign:
                 raise Untraceable(f"it calls {foreign[0]}")
+            if any(x.is_cpu for module in self._modules for x in module.buffers(recurse=False)):
+                raise Untraceable("a coefficient is on the CPU, where a graph cannot read it")
             if len(records.graphs) >= MAX_GRAPHS:
                 raise Untraceable("it has had too many shapes")
             records.ready.add(key)
@@ -152,8 +155,7 @@ class Captured:
         records.ready.remove(key)
         with torch.inference_mode(False):
             inputs = [tensor.detach().clone() for tensor in tensors]
-        modules = [x for x in self._watch if self._gradients and isinstance(x, torch.nn.Module)]
-        weights = [weight for module in modules for weight in module.parameters()]
+        weights = [x for module in self._modules if self._gradients for x in module.parameters()]
         try:
             graph = _Graph(inputs, *_record(partial(self._call, inputs), self._device, weights))
         except RuntimeError as error:

@@ -57,6 +57,12 @@ def test_every_change_takes_effect(device):
             change(each)
             each.learn(1, reset_num_timesteps=False)
         assert_close(model, plain, atol=1e-4)
+    for each in (model, plain):
+        each.loss_module.critic_coeff = torch.tensor(0.5)  # on the CPU
+        each.train()
+        each.loss_module.critic_coeff = 0.0
+        each.train()
+    assert_close(model, plain, atol=1e-4)
     assert paths(plain) == ["eager: tracing is turned off"] * 3
 
 
