@@ -13,10 +13,11 @@ _AS_THEY_ARE = nullcontext()
 
 
 class OwnGenerators(BaseAlgorithm):
-    """While a seeded or loaded model learns, the global generators hold its own states.
+    """While a seeded model learns, the global generators hold its own states.
 
     So sampling, shuffling, dropout and an env that uses `np.random` all draw from the streams
     that they would in Stable-Baselines3 with that seed, and a checkpoint holds them all.
+    A model that was never given a seed has no states of its own, before or after `load`.
     """
 
     _generator_states: dict[str, Any] | None = None
@@ -33,7 +34,7 @@ class OwnGenerators(BaseAlgorithm):
     ) -> None:
         """Save as SB3 does. If anything fails, the file that was at `path` stays whole."""
         kept = self._generator_states
-        if kept is None or self._drawing:
+        if self._drawing:
             self._generator_states = self._marked or self._read_generators()
         try:
             super().save(path, exclude, include)
@@ -57,7 +58,9 @@ class OwnGenerators(BaseAlgorithm):
         """Surrounds building the model. Loaded states outlast it, unless the seed is a new one."""
         loaded = None if hasattr(self, "policy") else self._generator_states
         yield
-        if loaded is not None and self.seed == loaded["seed"]:
+        # Some files hold states for a model without a seed. Those lack the key "seeded".
+        seeded = loaded is not None and loaded.get("seeded", loaded["seed"] is not None)
+        if loaded is not None and seeded and self.seed == loaded["seed"]:
             # A file from another kind of device has no state for this one's generator.
             self._generator_states = self._read_generators() | loaded
             if self.env is not None and self._last_obs is not None:
@@ -85,6 +88,7 @@ class OwnGenerators(BaseAlgorithm):
     def _read_generators(self) -> dict[str, Any]:
         states = {
             "seed": self.seed,
+            "seeded": True,  # `set_random_seed` leaves the attribute `seed` as it is.
             "python": random.getstate(),
             "numpy": np.random.get_state(legacy=False),
             "cpu": torch.get_rng_state().numpy(),

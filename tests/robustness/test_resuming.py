@@ -1,11 +1,13 @@
-"""A run that is saved between updates, loaded and continued is the unbroken run, bit for bit."""
+"""A seeded run that is saved between updates, loaded and continued is exactly the unbroken run."""
 
 import copy
 import io
 from functools import partial
 
 import pytest
+import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import set_random_seed
 from torch import nn
 
 import pg_plugins
@@ -75,7 +77,7 @@ def test_from_a_callback_with_many_options(name):
     [
         pytest.param("PPO", {"use_sde": True}, id="gSDE"),
         pytest.param("PPO", {"kl_penalty": 1.0, "kl_penalty_target": 1.0}, id="penalty"),
-        pytest.param("PPO", {"seed": None, "variance": "fixed", "trace": False}, id="unseeded"),
+        pytest.param("PPO", {"variance": "fixed", "trace": False}, id="untraced"),
         pytest.param("A2C", {"policy_kwargs": with_layer(nn.Dropout)}, id="dropout"),
         pytest.param("A2C", {"policy_kwargs": with_layer(partial(nn.BatchNorm1d, 6))}, id="norm"),
         pytest.param("ActorCritic", {"advantage_class": QMinusV}, id="Q"),
@@ -127,3 +129,31 @@ def test_loading_with_another_seed_or_with_none_gives_another_run():
 
     assert run(1) == run(1) != run(2)
     assert run(None) != run(None)
+
+
+@every_algorithm
+def test_a_model_without_a_seed_draws_from_the_global_generators_after_loading(name):
+    snapshot = Snapshot(tiny(name, seed=None, trace=False))
+
+    def run(seed):
+        model = snapshot.kind.load(snapshot.file, copy.deepcopy(snapshot.env), force_reset=False)
+        model.env.seed(0)
+        set_random_seed(seed)
+        return weights(model.learn(ROLLOUT))["action_net.bias"].tolist()
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_states_that_a_file_holds_for_a_model_without_a_seed_are_ignored():
+    model = tiny("A2C", seed=None)
+    model._generator_states = model._read_generators()
+    del model._generator_states["seeded"]  # This is how such files look.
+    loaded, before = Snapshot(model).load(), torch.get_rng_state()
+    loaded.learn(ROLLOUT)
+    assert not torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_seed_that_was_set_later_counts():
+    model = tiny("PPO", seed=None)
+    model.set_random_seed(3)
+    resume_from_a_callback(model, 3 * ROLLOUT)
