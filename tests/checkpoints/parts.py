@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -63,3 +63,15 @@ class Settings:
 
 def baseline(observations):
     return observations.sum(-1)
+
+
+@dataclass
+class Halving:
+    """A schedule that ignores the progress, and halves at each call."""
+
+    rate: float = 0.02
+    calls: ClassVar[int] = 0
+
+    def __call__(self, _):
+        self.rate /= 2
+        return self.rate

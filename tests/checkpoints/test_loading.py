@@ -139,7 +139,8 @@ def test_exclude_and_include(path):
 
 
 def test_an_included_env_needs_trust_or_a_replacement(model, path):
-    model.save(path, include=["env"])
+    with pytest.warns(UserWarning, match="more than a plain `load`.*'env'"):
+        model.save(path, include=["env"])
     with pytest.raises(ValueError, match=r"'env'.*trust=True"):
         PPO.load(path)
     assert PPO.load(path, env=model.env).env is model.env

@@ -34,6 +34,14 @@ class Scaled(FlattenExtractor):
     def forward(self, x):
         return self.factor * super().forward(x)
 
+class Counting:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, progress):
+        self.calls += 1
+        return 0.1 / self.calls
+
 def baseline(x):
     return sum(item for item in x)
 """
@@ -42,7 +50,7 @@ import json
 from tests.checkpoints.models import predictions, tiny
 kwargs = {"scale": Scale(3.0), "sign": Sign.MINUS}
 settings = {"features_extractor_class": Scaled, "features_extractor_kwargs": kwargs}
-model = tiny(policy_kwargs=settings)
+model = tiny(policy_kwargs=settings, learning_rate=Counting())
 model.note = {"baseline": baseline}
 model.save("model")
 print(json.dumps(predictions(model).tolist()))
@@ -64,6 +72,7 @@ results["imported"] = attempt()
 exec(open("script.py").read())
 results["defined"] = attempt()
 results["function"] = PPO.load("model").note["baseline"] is baseline
+results["rate"] = PPO.load("model").lr_schedule(1)
 del Scaled, Scale, Sign
 results["trusted"] = attempt(trust=True)
 print(json.dumps(results))
@@ -77,6 +86,7 @@ def test_classes_of_the_training_script(tmp_path):
     assert "'policy_kwargs' needs __main__.Scaled" in results["undefined"]
     assert results["imported"] == results["defined"] == results["trusted"] == expected
     assert results["function"]
+    assert results["rate"] == 0.1 / 2
 
 
 @pytest.mark.parametrize("writer", [PPO, STOCK[PPO]])
@@ -102,7 +112,8 @@ def test_a_class_defined_in_a_function():
     class Local(parts.Extractor):
         pass
 
-    loaded = reloaded(tiny(policy_kwargs={"features_extractor_class": Local}))
+    with pytest.warns(UserWarning, match="'policy_kwargs' holds the class .*Local"):
+        loaded = reloaded(tiny(policy_kwargs={"features_extractor_class": Local}))
     assert type(loaded.policy.features_extractor) is Local
 
 

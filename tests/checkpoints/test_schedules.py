@@ -6,10 +6,12 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 
 from pg_plugins.sb3.checkpoints.schedules import as_data
 from tests.checkpoints.models import PPO, STOCK, assert_same, members, predictions, reloaded, tiny
+from tests.checkpoints.parts import Size
 
 PROGRESS = [0.0, 1.0, *np.random.default_rng(0).uniform(0, 1, 50).tolist()]
 OVERSHOOT = [-0.003, -0.7]
@@ -56,6 +58,49 @@ def test_other_schedules_are_interpolated_and_do_not_drift():
     for p in PROGRESS + OVERSHOOT:
         assert once.lr_schedule(p) == pytest.approx(cosine(p), abs=bound)
         assert twice.lr_schedule(p) == once.lr_schedule(p)
+
+
+CORNERS = {
+    "warm-up": (lambda p: 1e-3 * min(1.0, 0.01 + (1 - p) / 2e-4), [1, 0.99995, 0.9998, 0.9997]),
+    "cliff": (lambda p: 1e-3 if p > 0.3 else 1e-6, [0.300001, 0.3, 0.299999]),
+    "stairs": (lambda p: 0.999 ** int((1 - p) * 3000), [0.12345, 0.50001, 0.9001]),
+    "cool-down": (lambda p: 1e-3 * min(1.0, p / 1e-5), [2e-5, 5e-6, 1e-7, 0]),
+    "decay": (lambda p: math.exp(-12 * (1 - p)), [0.9876, 0.0123]),
+    "table": (lambda p: np.interp(p, [0, 0.3333, 0.3334, 1], [1, 2, 9, 3]), [0.3333, 0.33335]),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_sampled_schedule_keeps_its_corners(name):
+    schedule, points = CORNERS[name]
+    loaded = reloaded(tiny(clip_range=schedule))
+    for p in points + PROGRESS:
+        assert loaded.clip_range(p) == pytest.approx(schedule(p), rel=5e-4)
+
+
+RATES, SIZE = np.array([0.0, 0.5]), Size(2, 4)
+
+
+def with_an_import(p):
+    import operator
+
+    return operator.mul(p, 0.5)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda p: np.interp(p, [0, 1], RATES),
+        lambda p: p * SIZE.width / SIZE.depth,
+        lambda p: torch.tensor(p).mul(0.5).item(),
+        lambda p, line=LinearSchedule(0.5, 0, 1): line(p),  # noqa: B008
+        np.poly1d([0.5, 0]),
+        with_an_import,
+    ],
+    ids=["array", "tuple", "torch", "nested", "object", "import"],
+)
+def test_reading_values_and_using_libraries_is_not_state(schedule):
+    assert as_data(schedule)(0.5) == 0.25
 
 
 @pytest.mark.filterwarnings("error")

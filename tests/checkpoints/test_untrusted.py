@@ -92,6 +92,14 @@ def test_code_runs_only_with_trust(path, marker, name):
     assert marker.exists()
 
 
+@pytest.mark.parametrize("name", PAYLOADS)
+def test_code_in_an_attribute_that_was_saved_is_left_out(model, marker, name):
+    model.note = {"deep": [PAYLOADS[name]], "kept": 1}
+    with pytest.warns(UserWarning, match=r"'note'.*custom_objects.*trust=True"):
+        assert reloaded(model).note["kept"] == 1
+    assert not marker.exists()
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -145,7 +153,8 @@ def test_the_body_of_a_pickled_class_is_ignored(path, marker):
     class Local(parts.Extractor):
         trap = Call(mark)
 
-    tiny(policy_kwargs={"features_extractor_class": Local}).save(path)
+    with pytest.warns(UserWarning, match="no other program can import"):
+        tiny(policy_kwargs={"features_extractor_class": Local}).save(path)
     assert type(PPO.load(path).policy.features_extractor) is Local
     assert not marker.exists()
 
@@ -166,7 +175,13 @@ def test_the_file_imports_nothing(path, marker, monkeypatch):
 
 def test_a_torchrl_module_calls_only_forward(model):
     model.note = TensorDictModule(torch.nn.Identity(), ["a"], ["b"], method="register_buffer")
-    with pytest.raises(ValueError, match="'note' chooses the method"):
+    with pytest.warns(UserWarning, match="'note' chooses the method"):
+        assert not hasattr(reloaded(model), "note")
+    model.policy_kwargs["actor"] = model.note
+    with (
+        pytest.warns(UserWarning, match="'policy_kwargs' chooses the method"),
+        pytest.raises(ValueError, match="'policy_kwargs' chooses the method"),
+    ):
         reloaded(model)
 
 

@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from tests.checkpoints.models import set_entry
+from tests.checkpoints.models import reloaded, set_entry
+from tests.checkpoints.parts import Halving
 from tests.robustness.models import assert_identical, every_algorithm, tiny, weights
 
 
@@ -46,3 +47,14 @@ def test_awkward_names_and_a_lambda_schedule(name, tmp_path):
         loaded = model.load(path)
         assert_identical(weights(loaded), weights(model))
         assert loaded.lr_schedule(0.3) == 3e-4 * 0.3
+
+
+@every_algorithm
+def test_a_schedule_with_state_and_a_stray_attribute(name):
+    model = tiny(name, learning_rate=Halving())
+    rate = model.learning_rate.rate
+    model.error = [OSError("Saved, but not loaded."), 1]
+    with pytest.warns(UserWarning, match="'error'"):
+        loaded = reloaded(model)
+    assert loaded.error == [None, 1]
+    assert loaded.lr_schedule(1) == model.lr_schedule(1) == rate / 2

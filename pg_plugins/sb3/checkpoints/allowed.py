@@ -6,11 +6,12 @@ call it with arguments from the file, so fewer classes may be referred to than r
 
 import sys
 import sysconfig
+from abc import ABC
 from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -44,6 +45,7 @@ _PARTS = (
 _RESTORED = (nn.Module, Space, TensorSpec, Box)
 _RECORDS = {
     Name("argparse", "Namespace"),
+    *(Name("collections", name) for name in ("ChainMap", "UserDict", "UserList")),
     Name("stable_baselines3.common.utils", "FloatSchedule"),
     Name("stable_baselines3.common.utils", "ConstantSchedule"),
     Name("stable_baselines3.common.utils", "LinearSchedule"),
@@ -74,7 +76,9 @@ _FUNCTIONS = [
     # TorchRL's actors hold these: a mapping to positive scales, and the hook of `safe=True`.
     *(expln, _forward_hook_safe_action),
     *(np.dtype(code).type for code in "?bBhHiIlLqQefd"),
+    *(bool, dict, float, int, list, set, str, tuple),
 ]
+_PLAIN_BASES = (object, ABC, Generic, dict, list)
 
 
 def find(name: Name) -> Any:
@@ -96,8 +100,7 @@ def find_by_value(name: Name, tracker_id: str) -> Any:
         return _DYNAMIC_CLASS_TRACKER_BY_ID[tracker_id]
     if name.qualname in getattr(sys.modules.get(name.module), "__dict__", {}):
         return find(name)
-    classes = {cls for base in (*_PARTS, *_RESTORED) for cls in _subclasses(base)}
-    namesakes = [cls for cls in classes if cls.__name__ == name.qualname]
+    namesakes = [cls for cls in _all_classes() if cls.__name__ == name.qualname]
     matches = [cls for cls in namesakes if cls.__module__ == name.module]
     if not matches and name.module == "__main__":  # The script that saved is now imported.
         matches = list(filter(_is_programs_own, namesakes))
@@ -125,8 +128,8 @@ def restorable(found: Any) -> Any:
     """`found`, if an instance of it may be given attributes from the file."""
     if _is_vetted(found) and (
         issubclass(found, _RESTORED)
-        or (found.__module__, found.__qualname__) in _RECORDS
-        or (is_dataclass(found) and _is_programs_own(found))
+        or _is_record(found)
+        or (_is_programs_own(found) and (is_dataclass(found) or _is_plain(found)))
     ):
         return found
     raise Untrusted(f"holds an instance of {_describe(found)}")
@@ -135,6 +138,21 @@ def restorable(found: Any) -> Any:
 def is_own_function(found: Any) -> bool:
     """Whether `found` is a function of the program's, and not of a library's."""
     return isinstance(found, FunctionType) and _is_programs_own(found)
+
+
+def _is_record(cls: type) -> bool:
+    return (cls.__module__, cls.__qualname__) in _RECORDS
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether the class is the program's throughout, and making an instance runs none of it.
+
+    One that can be called may be a schedule, which is allowed to restore its own state.
+    """
+    own = [base for base in cls.__mro__ if base not in _PLAIN_BASES and not _is_record(base)]
+    methods = {name for base in own for name in vars(base)}
+    hooks = {"__del__"} if "__call__" in methods else {"__del__", "__setstate__"}
+    return all(map(_is_programs_own, own)) and not hooks & methods
 
 
 def _not_found(name: Name) -> Untrusted:
@@ -163,8 +181,14 @@ def _is_programs_own(found: Any) -> bool:
     return not Path(file).is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _subclasses(cls: type) -> set[type]:
-    return {cls}.union(*map(_subclasses, type.__subclasses__(cls)))
+def _all_classes() -> list[type]:
+    found: dict[int, type] = {}
+    waiting: list[type] = [object]
+    while waiting:
+        if id(cls := waiting.pop()) not in found:
+            found[id(cls)] = cls
+            waiting += type.__subclasses__(cls)
+    return list(found.values())
 
 
 def _describe(found: Any) -> str:

@@ -54,6 +54,8 @@ def read(file: BinaryIO) -> dict[str, bytes]:
     # Each `.pth` member is a zip file too, so a file cut short may still open as one.
     if not any(name.endswith(".pth") for name in members):
         raise ValueError("it wasn't a zip-file of a model, or it is cut short")
+    if "tensors.pth" in members:  # This was its name before SB3 0.9.
+        members["pytorch_variables.pth"] = members.pop("tensors.pth")
     return {name: data for name, data in members.items() if not name.startswith(FEATURES_PREFIX)}
 
 
@@ -74,7 +76,7 @@ def entries(members: Mapping[str, bytes]) -> dict[str, Any]:
     if "data" not in members:
         raise ValueError("its member 'data' is missing")
     text = members["data"]
-    if len(text) > MAX_DATA_BYTES or sum(map(text.count, b",[{")) > MAX_JSON_VALUES:
+    if len(text) > MAX_DATA_BYTES or count_values(text) > MAX_JSON_VALUES:
         raise ValueError(
             f"its data is over the limit of {MAX_DATA_BYTES} bytes or {MAX_JSON_VALUES} values"
         )
@@ -82,6 +84,11 @@ def entries(members: Mapping[str, bytes]) -> dict[str, Any]:
         return dict(json.loads(text).items())
     except (ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"its member 'data' is no JSON object: {error}") from error
+
+
+def count_values(text: bytes) -> int:
+    """At least as many as this JSON holds."""
+    return sum(map(text.count, b",[{"))
 
 
 def _own_members(members: dict[str, bytes]) -> dict[str, bytes]:

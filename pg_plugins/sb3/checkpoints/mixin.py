@@ -3,17 +3,26 @@
 import inspect
 import io
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import FloatSchedule
 
-from pg_plugins.sb3.checkpoints import archive, attributes, files, schedules, weights
+from pg_plugins.sb3.checkpoints import (
+    archive,
+    decoding,
+    encoding,
+    files,
+    old_releases,
+    old_weights,
+    schedules,
+    weights,
+)
 
 _VARIABLES = "pytorch_variables.pth"
 
@@ -43,8 +52,9 @@ class Checkpointing(BaseAlgorithm):
         state_dicts, variables = self._get_torch_save_params()
         left_out = {*(exclude or ()), *self._excluded_save_params()}.difference(include or ())
         left_out |= {name.partition(".")[0] for name in (*state_dicts, *variables)}
+        values = {key: value for key, value in vars(self).items() if key not in left_out}
         content = archive.write(
-            {key: self._entry(key) for key in vars(self) if key not in left_out},
+            encoding.encode(type(self), values),
             self.get_parameters(),
             {name: recursive_getattr(self, name) for name in variables},
             self._own_features(),
@@ -73,7 +83,12 @@ class Checkpointing(BaseAlgorithm):
             entries = archive.entries(members)
             if env is not None:
                 entries.pop("env", None)
-            data = cls._decode(entries, custom_objects or {}, kwargs, trust)
+            size = file.seek(0, io.SEEK_END)
+            decode = partial(decoding.decode, cls, trust=trust, file_size=size)
+            data = _attributes(entries, custom_objects or {}, kwargs, decode)
+            old_releases.update_settings(data, members)
+        if kwargs.get("policy_kwargs") and old_releases.is_old(members):
+            kwargs["policy_kwargs"] = old_releases.policy_kwargs(kwargs["policy_kwargs"])
         if _only_lacks_optimizer(kwargs.get("policy_kwargs"), data.get("policy_kwargs", {})):
             del kwargs["policy_kwargs"]
         blank = cls._blank(data, kwargs)
@@ -85,15 +100,15 @@ class Checkpointing(BaseAlgorithm):
         n_bytes = sum(map(len, members.values()))
         del members
         limit = nullcontext() if trust else weights.parameter_limit(n_bytes)
+        # A saved schedule may count its calls, and building the model would add one.
+        unchanged = data.keys() & set(cls._schedules) - {*kwargs, *(custom_objects or ())}
+        data |= {key: schedules.resting(data[key]) for key in unchanged}
         # torch reports weights that do not fit, and a failed allocation, as RuntimeError.
         with _loading(file, (MemoryError, RuntimeError)), limit, schedules.building():
             model = super().load(
                 checked, env, device, data, print_system_info, force_reset, **kwargs
             )
-        # SB3 read these onto the device that it takes "auto" for, which may not be the model's.
-        for name in model._get_torch_save_params()[1]:
-            if isinstance(variable := recursive_getattr(model, name), torch.Tensor):
-                variable.data = variable.data.to(model.device)
+        model._finish_loading()
         return model
 
     def set_parameters(
@@ -109,31 +124,20 @@ class Checkpointing(BaseAlgorithm):
                 members = archive.read(file)
                 self._check_weights(members, trust=False, complete=exact_match)
             source = load_from_zip_file(archive.pack(members), load_data=False, device="cpu")[1]
+        source = old_releases.parameters(source, self.policy)
         super().set_parameters(_with_counts_on_cpu(source), exact_match, device)
 
-    def _entry(self, key: str) -> Any:
-        value = vars(self)[key]
-        schedule = key in self._schedules or isinstance(value, FloatSchedule)
-        try:
-            return attributes.encode(key, schedules.as_data(value) if schedule else value, schedule)
-        except Exception as error:
-            raise TypeError(
-                f"Cannot save the attribute {key!r}: {error}. Leave it out with exclude=[{key!r}]."
-            ) from error
-
-    @classmethod
-    def _decode(
-        cls, entries: dict[str, Any], custom: dict[str, Any], kwargs: dict[str, Any], trust: bool
-    ) -> dict[str, Any]:
-        """The file's attributes. Those that the caller replaces are never unpickled."""
-        for key in ("policy_class", "observation_space", "action_space"):
-            if key not in entries:
-                raise ValueError(f"its entry {key!r} is missing")
-        # SB3 compares a policy_kwargs argument with the file's.
-        given = custom | {key: value for key, value in kwargs.items() if key != "policy_kwargs"}
-        replaced = {key: value for key, value in given.items() if key in entries}
-        rest = {key: entry for key, entry in entries.items() if key not in replaced}
-        return attributes.decode(cls, rest, cls._schedules, trust) | replaced
+    def _finish_loading(self) -> None:
+        for key in vars(self).keys() & set(self._schedules):
+            vars(self)[key] = schedules.woken(vars(self)[key])
+        # SB3 read these onto the device that it takes "auto" for, which may not be the model's.
+        for name in self._get_torch_save_params()[1]:
+            if isinstance(variable := recursive_getattr(self, name), torch.Tensor):
+                variable.data = variable.data.to(self.device)
+        # sb3-contrib saves its LSTM's memory under a name that is a property here.
+        memory = vars(self).pop("_last_lstm_states", None)
+        if memory is not None and self._last_obs is not None:
+            self._last_lstm_states = memory
 
     @classmethod
     def _blank(cls, data: dict[str, Any], kwargs: dict[str, Any]) -> Self:
@@ -156,14 +160,38 @@ class Checkpointing(BaseAlgorithm):
         if complete and (missing := expected - found):
             raise ValueError(f"its members {sorted(missing)} are missing")
         _refuse_unknown(found - {_VARIABLES}, expected)
-        for name in () if trust else found:
+        for name in found:
             try:
-                weights.check_member(members[name])
+                members[name] = old_weights.rewritten(members[name])
+                if not trust:
+                    weights.check_member(members[name])
             except Exception as error:
                 raise ValueError(f"its member {name!r} is not plain weights: {error}") from error
         if _VARIABLES in found:
             saved = torch.load(io.BytesIO(members[_VARIABLES]), "cpu", weights_only=True)
             _refuse_unknown(saved or (), variables)
+
+
+def _attributes(
+    entries: dict[str, Any],
+    custom: dict[str, Any],
+    kwargs: dict[str, Any],
+    decode: Callable[[dict[str, Any]], dict[str, Any]],
+) -> dict[str, Any]:
+    """The file's attributes. Those that the caller replaces are never unpickled."""
+    for key in ("policy_class", "observation_space", "action_space"):
+        if key not in entries:
+            raise ValueError(f"its entry {key!r} is missing")
+    # SB3 compares a policy_kwargs argument with the file's.
+    given = custom | {key: value for key, value in kwargs.items() if key != "policy_kwargs"}
+    replaced = {key: value for key, value in given.items() if key in entries}
+    rest = {key: entry for key, entry in entries.items() if key not in replaced}
+    if kwargs.get("policy_kwargs") is not None and "policy_kwargs" in rest:
+        try:
+            replaced |= decode({"policy_kwargs": rest.pop("policy_kwargs")})
+        except ValueError:  # There is nothing to compare, so the argument is the replacement.
+            replaced["policy_kwargs"] = kwargs["policy_kwargs"]
+    return decode(rest) | replaced
 
 
 def _with_counts_on_cpu(parameters: dict[str, Any]) -> dict[str, Any]:

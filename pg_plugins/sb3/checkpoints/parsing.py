@@ -17,8 +17,8 @@ _LITERALS = {
 _EMPTY = {"EMPTY_LIST": "list", "EMPTY_DICT": "dict", "EMPTY_SET": "set", "EMPTY_TUPLE": "tuple"}
 # How many values an opcode takes from the stack; the others take all since the last mark.
 _COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "BINPERSID": 1}
-_NEW = dict.fromkeys(("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "BINPERSID"), "tuple")
-_NEW["FROZENSET"] = "frozenset"
+_NEW = dict.fromkeys(("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"), "tuple")
+_NEW |= {"FROZENSET": "frozenset", "BINPERSID": "storage"}
 _FILL = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS"}
 
 
@@ -45,6 +45,12 @@ class Node:
     target: Any = None
     args: Sequence[Any] = ()
     state: Any = None
+    body: Any = None  # What fills a function that was pickled by value. It is no child.
+
+    def get(self, key: str) -> Any:
+        """The value for `key` in a mapping, or None."""
+        keys = self.items[::2]
+        return self.items[2 * keys.index(key) + 1] if key in keys else None
 
     def children(self) -> list[Any]:
         return [self.target, *self.args, *self.items, self.state]
@@ -53,8 +59,9 @@ class Node:
 class Parser:
     """Parses pickles, which share one budget of values."""
 
-    def __init__(self) -> None:
-        self._budget = MAX_VALUES
+    def __init__(self, file_size: int = 0) -> None:
+        # A byte of an honest pickle costs at most two: once as it is read, once as it is measured.
+        self._limit = self._budget = MAX_VALUES + 2 * file_size
 
     def parse(self, stream: BinaryIO) -> Any:
         stack: list[Any] = []
@@ -64,8 +71,12 @@ class Parser:
             self._spend(1)
             _step(opcode.name, argument, stack, marks, memo)
         (root,) = stack
-        self._measure(root, {}, 0)
-        return root
+        return self.measured(root)
+
+    def measured(self, value: Any) -> Any:
+        """`value`, once it is known to be within the limits."""
+        self._measure(value, {}, 0)
+        return value
 
     def _measure(self, value: Any, sizes: dict[Node, int | None], depth: int) -> None:
         """Charge for a shared value at each use, as hashing or printing it would."""
@@ -87,7 +98,7 @@ class Parser:
     def _spend(self, values: int) -> None:
         self._budget -= values
         if self._budget < 0:
-            raise ValueError(f"its pickles are over the limit of {MAX_VALUES} values")
+            raise ValueError(f"its pickles are over the limit of {self._limit} values")
 
 
 def _step(op: str, argument: Any, stack: list[Any], marks: list[int], memo: dict[int, Any]) -> None:
@@ -116,10 +127,16 @@ def _step(op: str, argument: Any, stack: list[Any], marks: list[int], memo: dict
     elif op in ("REDUCE", "NEWOBJ"):
         args, target = stack.pop(), stack.pop()
         stack.append(Node("call" if op == "REDUCE" else "new", target=target, args=args.items))
+    elif op == "NEWOBJ_EX":
+        keywords, args, target = stack.pop(), stack.pop(), stack.pop()
+        stack.append(Node("new", target=target, args=[*args.items, keywords]))
     elif op == "BUILD":
         state = stack.pop()
         stack[-1].state = state
     elif op == "POP":
-        stack.pop()  # This is where the body of a class or function pickled by value is dropped.
+        dropped = stack.pop()
+        if isinstance(dropped, Node) and str(dropped.target).endswith("._function_setstate"):
+            function, body = dropped.args
+            function.body = body
     elif op not in ("PROTO", "FRAME", "STOP"):
         raise Untrusted(f"uses the pickle opcode {op}")

@@ -1,18 +1,22 @@
-"""Schedules as data, and a stand-in for functions that were left in the file."""
+"""Schedules as data, and how a model is built without calling the others."""
 
-import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-# The last rollout may overshoot the budget, and the progress remaining is then negative.
-_PROGRESS = np.linspace(-1, 1, 2049)
-_FAR = 2.0**200
+from pg_plugins.sb3.checkpoints.sampling import sampled
+from pg_plugins.sb3.checkpoints.sandbox import OutOfBounds, Sandbox
+
+# A policy asks for a learning rate as it is built; the optimiser's saved state then replaces it.
+_ANY_RATE = 1e-3
 _building = ContextVar("building", default=False)
 
 
@@ -24,14 +28,33 @@ class Unavailable:
 
     def __call__(self, *args: Any, **kwargs: Any) -> float:
         if _building.get():
-            # The policy asks for a learning rate; the optimiser's saved state then replaces it.
-            return 1e-3
+            return _ANY_RATE
         raise RuntimeError(self.message)
+
+
+class _Resting:
+    def __init__(self, schedule: Callable[[float], float]) -> None:
+        self.schedule = schedule
+
+    def __call__(self, progress: float) -> float:
+        return _ANY_RATE if _building.get() else self.schedule(progress)
+
+
+def resting(schedule: Any) -> Any:
+    """Wrap a schedule that may have state, so that building a model does not call it."""
+    return schedule if is_data(schedule) else _Resting(schedule)
+
+
+def woken(schedule: Any) -> Any:
+    """Undo `resting`, also where the model has since put the result in a `FloatSchedule`."""
+    if type(schedule) is FloatSchedule and type(schedule.value_schedule) is _Resting:
+        schedule.value_schedule = unwrapped(schedule.value_schedule.schedule)
+    return schedule.schedule if type(schedule) is _Resting else schedule
 
 
 @contextmanager
 def building() -> Iterator[None]:
-    """Let a model be set up although some of its schedules are unavailable."""
+    """Let a model be set up although some of its schedules are unavailable or resting."""
     token = _building.set(True)
     try:
         yield
@@ -39,34 +62,50 @@ def building() -> Iterator[None]:
         _building.reset(token)
 
 
+def unwrapped(schedule: Any) -> Any:
+    return schedule.value_schedule if type(schedule) is FloatSchedule else schedule
+
+
+def is_data(schedule: Any) -> bool:
+    """Whether the schedule holds neither state nor any code of the user's."""
+    inner = unwrapped(schedule)
+    if type(inner) is partial:
+        return inner.func in (np.interp, np.polyval)
+    return not callable(inner) or type(inner) in (ConstantSchedule, LinearSchedule, Unavailable)
+
+
+def is_function(schedule: Any) -> bool:
+    """Whether the schedule is a function, as opposed to an object or one of its methods."""
+    return isinstance(unwrapped(schedule), FunctionType | partial)
+
+
+def is_flat(samples: Any) -> bool:
+    inner = unwrapped(samples)
+    return type(inner) is partial and inner.func is np.polyval and inner(0.0) == inner(1.0)
+
+
 def as_data(schedule: Any) -> Any:
-    """The schedule in a form that holds no code, and that SB3 reads without pg_plugins."""
-    if type(schedule) is FloatSchedule:
-        return FloatSchedule(as_data(schedule.value_schedule))
-    if not callable(schedule) or type(schedule) in (ConstantSchedule, LinearSchedule, Unavailable):
+    """The schedule in a form that SB3 reads without pg_plugins, or None if it may have state.
+
+    Only a copy is called. The schedule has state if that changes, or reaches outside itself.
+    """
+    if is_data(schedule):
         return schedule
-    return _sampled(copy.copy(schedule))  # A copy, in case the schedule counts its calls.
+    inner, sandbox, random_state = unwrapped(schedule), Sandbox(), torch.get_rng_state()
+    if isinstance(inner, FunctionType) and not inspect.signature(inner).parameters:
+        raise ValueError("it gives no number for any progress, because it takes no argument")
 
+    def has_state() -> bool:
+        return sandbox.has_changed() or not torch.equal(torch.get_rng_state(), random_state)
 
-def _sampled(schedule: Callable[[float], float]) -> partial[Any]:
-    """A line, if that gives every sample to the last bit, or else the samples."""
-    with np.errstate(all="ignore"):
-        values = np.array([_value(schedule, p) for p in _PROGRESS[::-1].tolist()])[::-1]
-    defined = np.isfinite(values)
-    if not defined.any():
-        raise ValueError("it gives no number for any progress")
-    if defined.all() and abs(np.diff(values, 2)).max() <= 1e-14 * abs(values).max():
-        # A difference of samples is rounded; far away, the intercept vanishes beside the slope.
-        end = _value(schedule, 0.0)
-        line = partial(np.polyval, [(_value(schedule, _FAR) - end) / _FAR, end])
-        if np.array_equal(line(_PROGRESS), values):
-            return line
-    return partial(np.interp, xp=_PROGRESS[defined], fp=values[defined])
-
-
-def _value(schedule: Callable[[float], float], progress: float) -> float:
-    """NaN where the schedule is undefined, as 1 / p is at 0: that is no reason to lose a model."""
     try:
-        return float(schedule(progress))
-    except Exception:
-        return np.nan
+        twin = sandbox.copy(inner)
+        twin(0.5)  # Most state shows at once, and would make the sampling slow.
+        data = None if has_state() else sampled(twin)
+        if data is None or has_state():
+            return None
+    except (Exception, OutOfBounds):
+        return None
+    finally:
+        torch.set_rng_state(random_state)
+    return data if inner is schedule else FloatSchedule(data)

@@ -5,8 +5,8 @@ class that any library in the process has declared safe.
 """
 
 import io
-import math
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pg_plugins.sb3.checkpoints import archive
 from pg_plugins.sb3.checkpoints.parsing import Name, Node, Parser, Untrusted
+from pg_plugins.sb3.checkpoints.values import check_shape
 
 MAX_TENSORS = 100_000
 SPARE_PARAMETERS = 1 << 25
@@ -30,7 +31,7 @@ _CALLS = {
     Name("torch", "device"),
     Name("__builtin__", "set"),
 }
-_LEGACY_PICKLES = 5  # Magic number, protocol, system, the storage, its key.
+LEGACY_PICKLES = 5  # Magic number, protocol, system, the storage, its key.
 
 
 def check_member(content: bytes) -> None:
@@ -51,23 +52,29 @@ def load_storage(content: bytes, parser: Parser) -> torch.storage.TypedStorage:
     """
     stream = io.BytesIO(content)
     pickles = []
-    for _ in range(_LEGACY_PICKLES):
+    for _ in range(LEGACY_PICKLES):
         pickles.append(parser.parse(stream))
         _check(pickles[-1], len(content))
     (reference,) = pickles[3].items
-    _, kind, _, _, length, _ = reference.items
-    dtype = torch.serialization.StorageType(kind.qualname).dtype
-    stated, data = int.from_bytes(stream.read(8), "little"), stream.read()
-    if stated != length or length * dtype.itemsize != len(data):
+    return storage(reference, read_record(stream, reference) + stream.read())
+
+
+def read_record(stream: io.BytesIO, reference: Node) -> bytes:
+    """The next storage's bytes in a file of torch's legacy format."""
+    length = int.from_bytes(stream.read(8), "little")
+    data = stream.read(min(length * _dtype(reference).itemsize, sys.maxsize))
+    if length != reference.items[4]:
+        raise ValueError("a tensor differs in size from its data")
+    return data
+
+
+def storage(reference: Node, data: bytes) -> torch.storage.TypedStorage:
+    """The memory that a pickle of torch's refers to by its type, key, device and length."""
+    dtype = _dtype(reference)
+    if reference.items[4] * dtype.itemsize != len(data):
         raise ValueError("a tensor differs in size from its data")
     memory = torch.UntypedStorage.from_buffer(data, byte_order="little", dtype=dtype)
     return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
-
-
-def check_shape(shape: Any, n_bytes: int) -> None:
-    """A stride of zero lets a few bytes pose as a tensor of any size."""
-    if len(shape) > 64 or math.prod(map(int, shape)) > max(n_bytes, 1 << 16):
-        raise ValueError("a tensor is larger than its data")
 
 
 @contextmanager
@@ -85,6 +92,10 @@ def parameter_limit(n_bytes: int) -> Iterator[None]:
 
     with register_module_parameter_registration_hook(count):
         yield
+
+
+def _dtype(reference: Node) -> torch.dtype:
+    return torch.serialization.StorageType(reference.items[1].qualname).dtype
 
 
 def _check(value: Any, n_bytes: int) -> None:
