@@ -64,7 +64,8 @@ def parameters(saved: dict[str, Any], policy: BasePolicy) -> dict[str, Any]:
     noise = [name for name in gone if name.startswith(_NOISE)]
     one_extractor = not any(name.startswith("pi_features_extractor.") for name in old)
     sources = {name: _old_name(name, depth, one_extractor) for name in present}
-    if not (depth or noise or any(name not in old and sources[name] in old for name in present)):
+    # If only the extractor's other names are missing, SB3's `load` makes up for it, and warns.
+    if not (depth or noise):
         return saved
     # Names that fit nothing are passed on, for torch to report.
     state = {name: old[name] for name in gone if not name.startswith((_SHARED, _NOISE))}
@@ -83,7 +84,7 @@ def parameters(saved: dict[str, Any], policy: BasePolicy) -> dict[str, Any]:
             stacklevel=2,
         )
     result = saved | {"policy": state}
-    if (depth or noise) and "policy.optimizer" in saved:
+    if "policy.optimizer" in saved:
         trained = {name: sources[name] for name, _ in policy.named_parameters()}
         order = [name for name in old if name in noise or name in trained.values()]
         result["policy.optimizer"] = _optimizer(saved["policy.optimizer"], order, trained, policy)
