@@ -36,6 +36,8 @@ def model(library: str, workload: Workload) -> Any:
     if library == "SBX" and "activation_fn" in (network := settings.get("policy_kwargs", {})):
         name = ACTIVATIONS[network["activation_fn"]]
         network["activation_fn"] = getattr(import_module("jax.nn"), name)
+    if library == US and workload.loss:
+        settings["loss_class"] = workload.loss()
     kind = algorithm(library, workload.algorithm)
     return kind(workload.policy, environment(library, workload), seed=0, device="cpu", **settings)
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from torch import Tensor, nn
+from torch import nn
 
-from benchmarks import envs
+from benchmarks import envs, own_code
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,11 @@ class Workload:
     note: str = "defaults"
     settings: dict[str, Any] = field(default_factory=dict)
     n_envs: int = 1
-    policy: str = "MlpPolicy"
+    policy: str | type = "MlpPolicy"
     vector: envs.Vector = "dummy"
     normalize: bool = False
     callback: type[BaseCallback] | None = None
+    loss: Callable[[], type] | None = None  # makes our `loss_class`; the peers keep their own
     peers: tuple[str, ...] = ("SB3",)
     target: float | None = None  # our speed over the first peer's
     env_bound: float | None = None  # if set, the target is over the fastest peer, or else this
@@ -34,19 +34,6 @@ class Workload:
     def __str__(self) -> str:
         env = self.env if isinstance(self.env, str) else self.env.__name__.lower()
         return f"{self.algorithm}, {env}, {self.note}"
-
-
-class Residual(BaseFeaturesExtractor):
-    """An extractor such as a user writes."""
-
-    def __init__(self, observation_space: gym.spaces.Box) -> None:
-        super().__init__(observation_space, features_dim=32)
-        self.embed = nn.Linear(observation_space.shape[0], 32)
-        self.block = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.ReLU())
-
-    def forward(self, observations: Tensor) -> Tensor:
-        embedded = self.embed(observations)
-        return embedded + self.block(embedded)
 
 
 class ReadsLocals(BaseCallback):
@@ -98,6 +85,7 @@ def groups(seed: int) -> dict[str, list[Workload]]:
         "small": _each(_small(), target=6),
         "random": _each([_drawn(name, generator) for name in ("PPO", "A2C", "TRPO") * 2], target=6),
         "features": _each(_features(), target=4),
+        "own code": _own_code(),
         "many": _each(_many(), target=2, env_bound=1.3),
         "large": _each(_large(), target=1.5, flops=True),
         "masks": [Workload("MaskablePPO", envs.Masked, target=5)],
@@ -145,13 +133,29 @@ def _drawn(algorithm: str, generator: random.Random) -> Workload:
 
 
 def _features() -> list[Workload]:
-    extractor = {"policy_kwargs": {"features_extractor_class": Residual}}
     return [
         Workload("PPO", PENDULUM, "gSDE", {"use_sde": True, "sde_sample_freq": 4}),
         _ppo(PENDULUM, "VecNormalize", normalize=True),
         Workload("PPO", envs.dict_cartpole, "Dict observations", policy="MultiInputPolicy"),
-        Workload("PPO", CARTPOLE, "custom extractor", extractor),
         _ppo(CARTPOLE, "callback reads locals", callback=ReadsLocals),
+    ]
+
+
+def _own_code() -> list[Workload]:
+    def extractor(note: str, kind: type, target: int) -> Workload:
+        settings = {"policy_kwargs": {"features_extractor_class": kind}}
+        return Workload("PPO", CARTPOLE, note, settings, target=target)
+
+    return [
+        extractor("residual extractor", own_code.Residual, 4),
+        extractor("extractor with state, a branch and noise", own_code.Stateful, 4),
+        Workload("PPO", CARTPOLE, "forward hook", policy=own_code.Hooked, target=4),
+        Workload("PPO", CARTPOLE, "own policy_terms", loss=own_code.loss_with_a_term, target=4),
+        Workload("PPO", CARTPOLE, "own forward of the loss", loss=own_code.loss_with_decay, target=4),
+        extractor("GRU extractor", own_code.Recurrent, 2),
+        extractor("attention extractor", own_code.Attending, 2),
+        Workload("PPO", own_code.shaped_cartpole, "own env wrapper", target=6),
+        *(replace(extractor("residual extractor", own_code.Residual, 1), algorithm=name) for name in ("A2C", "TRPO")),
     ]
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pg_plugins.objectives import TRPOLoss
 from pg_plugins.optim import NaturalGradientStep
@@ -93,11 +95,11 @@ class NPG(Algorithm):
         actor_step = self._actor_step(
             max_kl=max(size, 0.0), cg_max_steps=self.cg_max_steps, cg_damping=self.cg_damping
         )
-        backup = Backup(list(self.policy.parameters()), [])
+        backup = Backup([p for p in self.policy.parameters() if not is_lazy(p)], [])
         self._record([self._step_actor(actor_step, rollout)], _LOGGED_AS)
         if self.loss_module.critic_network is not None:
             try:
-                self._fit_critic(rollout)
+                self._fit_critic(rollout, actor_step.weights)
             except ValueError:
                 backup.restore()  # The two updates stand or fall together.
                 raise
@@ -105,17 +107,17 @@ class NPG(Algorithm):
 
     def _step_actor(self, step: NaturalGradientStep, rollout: Rollout) -> dict[str, float]:
         rows, counted = rollout.masked_rows(), rollout.counted()
-        chosen: Any = slice(None)
+        chosen: Any = slice(None) if rollout.is_private else np.arange(len(rows["action"]))
         if self.sub_sampling_factor > 1:
             chosen = np.random.permutation(len(rows["action"]))[:: self.sub_sampling_factor]
             counted = np.intersect1d(chosen, counted)
-        if pieces := in_pieces(self.loss_module, rows, counted):
+        if rollout.is_private and (pieces := in_pieces(self.loss_module, rows, counted)):
             return step.over_pieces(pieces)
         return step(as_tensordict({key: x[chosen] for key, x in rows.items()}, self.device))
 
-    def _fit_critic(self, rollout: Rollout) -> None:
+    def _fit_critic(self, rollout: Rollout, held: list[Tensor]) -> None:
         step, history = self._gradient_step("loss_critic", "value_error"), []
-        step.held[:], step.max_grad_norm = self._actor_parameters(), math.inf
+        step.held[:], step.max_grad_norm = held, math.inf
         minibatches = Minibatches(step, rollout, self.batch_size)
         with step.updating(self.batch_size):
             for _ in range(self.n_critic_updates):

@@ -137,9 +137,9 @@ class PPO(Algorithm):
                     self.kl_penalty, kl, self.kl_penalty_target
                 )
         else:
-            self.logger.record("train/clip_range", self._now(self.clip_range))
+            self.logger.record("train/clip_range", self._given["loss", "clip_epsilon"])
         if self.clip_range_vf is not None:
-            self.logger.record("train/clip_range_vf", self._now(self.clip_range_vf))
+            self.logger.record("train/clip_range_vf", self._given["loss", "clip_value"])
 
     def _run_epochs(self, rollout: Rollout) -> None:
         step, too_far = self._gradient_step(), False

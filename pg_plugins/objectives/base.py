@@ -66,6 +66,7 @@ class PolicyLoss(LossModule):
     functional = False
     policy_in_keys: ClassVar[tuple[str, ...]] = ()  # what `policy_terms` reads, by accepted name
     policy_out_keys: ClassVar[tuple[str, ...]] = ("loss_objective",)
+    replayed_methods = ("_losses",)  # also where a subclass's `forward` really runs
     actor_network: Any
     entropy_coeff: Tensor
     critic_coeff: Tensor
@@ -105,6 +106,9 @@ class PolicyLoss(LossModule):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss terms to add up, beside detached diagnostics."""
+        return self._losses(tensordict)
+
+    def _losses(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch = self.with_advantage(tensordict)
         log_prob, entropy, value = self._evaluate(batch)
         terms = self.policy_terms(batch, log_prob, self.scaled_advantage(batch))
@@ -171,7 +175,8 @@ class PolicyLoss(LossModule):
     def register_coefficient(self, name: str, value: float | None) -> None:
         """Keep ``value`` as a buffer of the actor's dtype and device."""
         like = next(self.parameters(), torch.empty(0))
-        self.register_buffer(name, None if value is None else like.new_tensor(float(value)))
+        kind: Any = {"dtype": like.dtype, "device": like.device}
+        self.register_buffer(name, None if value is None else torch.tensor(float(value), **kind))
 
     def __setattr__(self, name: str, value: Any) -> None:
         buffers = vars(self).get("_buffers", {})

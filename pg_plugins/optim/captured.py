@@ -38,6 +38,9 @@ class CapturedOptimizer:
         before, self._checked = self._checked, self._settings()
         return before == self._checked
 
+    def follow(self) -> None:
+        """Nothing to do: each step looks where the parameters are."""
+
     def step(self, used: Used) -> bool:
         """Step the parameters that are `used`. False if the optimiser must do that itself."""
         if self._obstacle():

@@ -1,7 +1,7 @@
 """Runs a torch optimiser's own arithmetic on one long vector, not on a dozen short ones."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -14,7 +14,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.optim.rmsprop import _single_tensor_rmsprop
 from torch.optim.sgd import _single_tensor_sgd
 
-from pg_plugins.tracing.snapshot import Snapshot
+from pg_plugins.tracing.known import is_known
 
 Group = dict[str, Any]
 Used = tuple[bool, ...]
@@ -135,9 +135,21 @@ class FlatOptimizer:
         if self._used is None:
             return False
         steps_agree = all(len(set(run.steps.tolist())) == 1 for run in self._runs)
-        if not (self._snapshot.holds() and self._settings() == self._planned and steps_agree):
+        if self._settings() != self._planned or not steps_agree:
             self._used = None
-        return self._used is not None
+        return self.follow() and self._used is not None
+
+    def follow(self) -> bool:
+        """Find the parameters again if they have moved in memory. Returns whether none has."""
+        if self._used is None or self._places == (places := _places(self._stepped.values())):
+            return True
+        if sum(parameter.numel() for parameter in self._parameters) != len(self._weights):
+            self._used = None
+            return False
+        flats = list(views(self._weights, self._parameters))
+        self._copies = [(p.detach().numpy(), flats[n].numpy()) for n, p in self._stepped.items()]
+        self._places = places
+        return False
 
     def step(self, used: Used) -> bool:
         """Step the parameters that are `used`. False if the optimiser must do that itself."""
@@ -158,7 +170,10 @@ class FlatOptimizer:
 
     def _settings(self) -> tuple[Any, ...]:
         optimizer = self._optimizer
-        groups = [(id(group), {**group, "lr": None}) for group in optimizer.param_groups]
+        groups = [
+            (id(group), {**group, "lr": None, "params": list(map(id, group["params"]))})
+            for group in optimizer.param_groups
+        ]
         # The runs hold the state's memory, so a tensor that replaces one has another address.
         state = [x for entry in optimizer.state.values() for x in entry.values()]
         addresses = [x.data_ptr() if type(x) is Tensor else id(x) for x in state]
@@ -181,11 +196,9 @@ class FlatOptimizer:
         runs = ([n for _, n in run] for _, run in groupby(enumerate(stepped), likeness))
         self._runs = [self._join(run, groups[id(stepped[run[0]])]) for run in runs]
         self._array = self._weights.numpy()
-        flats = list(views(self._weights, self._parameters))
-        self._copies = [(p.detach().numpy(), flats[n].numpy()) for n, p in stepped.items()]
-        lists = [group["params"] for group in optimizer.param_groups]
-        self._snapshot = Snapshot([lists], gradients=False, ignored=())
+        self._stepped, self._places = stepped, list[Any]()
         self._kernel, self._planned, self._used = _KERNELS[type(optimizer)], self._settings(), used
+        self.follow()
         return True
 
     def _is_ready(self, parameter: Tensor, group: Group) -> bool:
@@ -208,10 +221,14 @@ class FlatOptimizer:
         return _Run(group, [self._weights[span]], [self._gradient[span]], joined)
 
 
+def _places(parameters: Collection[Tensor]) -> list[Any]:
+    return [*map(Tensor.data_ptr, parameters), *map(Tensor.stride, parameters)]
+
+
 def obstacle(optimizer: optim.Optimizer) -> str | None:
     """Why only the optimiser's own `step` will do."""
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if type(optimizer) not in _KERNELS:
+    if type(optimizer) not in _KERNELS or not is_known(type(optimizer).step):
         return f"{type(optimizer).__name__} has a step of its own"
     if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return "the optimiser has a hook"

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
 from pg_plugins.optim.captured import CapturedOptimizer
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
 from pg_plugins.optim.pieces import Shares
+from pg_plugins.optim.shown import ShownGradient
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
-from pg_plugins.tracing import Traced, threads_for
+from pg_plugins.tracing import Traced, differentiate, threads_for
 from pg_plugins.tracing.graphs import Captured
+from pg_plugins.tracing.known import is_known
 
 
 class GradientStep:
@@ -54,12 +57,17 @@ class GradientStep:
         self.loss_module, self.optimizer, self.max_grad_norm = loss_module, optimizer, max_grad_norm
         self._terms, self._trace, self._ignored = terms, trace, ignored
         self.held: list[Tensor] = []
+        self._rest: tuple[Callable[[], None], Any] | None = None  # with the statistics so far
+        self._ran_real_code = self._by_torch = False
         self._lay_out(self._trainable())
 
     @property
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
         optimizer = self._flat.status if self._trace else "eager: tracing is turned off"
+        optimizer = (
+            "eager: zero_grad or clip_grad_norm_ is replaced" if self._by_torch else optimizer
+        )
         return {"gradient": self._latest.status, "optimizer": optimizer}
 
     @property
@@ -83,7 +91,7 @@ class GradientStep:
         self._check()
         self._backup.save()
         try:
-            with threads_for(batch_size * len(self._vector)):
+            with threads_for(batch_size * len(self._vector), self._trace):
                 yield
             if self._unread:
                 self._unread.read()
@@ -92,10 +100,13 @@ class GradientStep:
         except ValueError:
             self._roll_back()
             raise
-        self._show_gradient()
+        finally:
+            is_whole, self._rest = self._rest is None, None
+        if is_whole and not self._by_torch:
+            self._shown.show(self._used)
 
     def gradient(self, batch: Arrays, batch_dims: int = 1) -> Stats:
-        """Compute the gradient of a batch, for `apply`."""
+        """Compute the loss of a batch, and as much of its gradient as is replayed, for `apply`."""
         self._latest = self._guard.alongside(self._differentiate, tuple(batch), batch_dims)
         return self._stats(self._latest.unchecked(*batch.values()))
 
@@ -111,7 +122,9 @@ class GradientStep:
         self._limit.fill_(math.inf)
         try:
             for share, piece in pieces:
-                for name, value in self.gradient(piece).items():
+                stats = self.gradient(piece)
+                self._finish()
+                for name, value in stats.items():
                     means[name] += share * value
                 total.add_(self._vector, alpha=share)
         finally:
@@ -120,13 +133,30 @@ class GradientStep:
 
     def apply(self) -> None:
         """Step the optimiser with the latest gradient."""
-        if not (self._trace and self._flat.step(self._used)):
-            self._show_gradient()
+        if is_real := self._finish():
+            self._flat.follow()
+        if self._by_torch:
+            self._apply_by_torch()
+        elif not (self._trace and self._flat.step(self._used)):
+            self._shown.show(self._used)
             self.optimizer.step()
+        elif is_real:
+            self._shown.show(self._used)
+
+    def _apply_by_torch(self) -> None:
+        self.optimizer.zero_grad()
+        for parameter, view, used in zip(self._parameters, self._views, self._used, strict=True):
+            if used:
+                kept = 0 if parameter.grad is None else parameter.grad
+                parameter.grad = kept + view.to(parameter.dtype)
+        if self.max_grad_norm < math.inf:
+            nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm)
+        self.optimizer.step()
 
     def _trainable(self) -> list[Tensor]:
         owned = [p for group in self.optimizer.param_groups for p in group["params"]]
-        return list({id(p): p for p in (*owned, *self.loss_module.parameters())}.values())
+        every = {id(p): p for p in (*owned, *self.loss_module.parameters())}
+        return [p for p in every.values() if not nn.parameter.is_lazy(p)]
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         self._parameters, self._laid_out = parameters, _layout(parameters)
@@ -139,10 +169,11 @@ class GradientStep:
         self._unread = StatsQueue() if self._trace and not on_cpu else None
         stepper = FlatOptimizer if on_cpu else CapturedOptimizer
         self._flat = stepper(self.optimizer, parameters, self._vector)
-        self._guard = (Traced if on_cpu else Captured)(
+        self._shown = ShownGradient(parameters, self._vector)
+        kind: Any = partial(Traced, trains=True) if on_cpu else partial(Captured, gradients=True)
+        self._guard = kind(
             tuple,
             [self.loss_module, parameters, self.held, self._vector, self._limit],
-            gradients=True,
             ignored=self._ignored,
             device=self._vector.device,
             enabled=self._trace,
@@ -150,19 +181,24 @@ class GradientStep:
         self._latest = self._guard
 
     def _check(self) -> None:
-        if not (self._guard.check() & self._flat.check()):
+        # No guard covers what only islands use.
+        if not (self._guard.check() & self._flat.check()) or self._ran_real_code:
+            self._ran_real_code = False
             if _layout(parameters := self._trainable()) != self._laid_out:
                 self._lay_out(parameters)
             # Where an overflow is noticed only at the end, it has reached the optimiser's state.
             state = self._optimizer_state() if self._unread else []
-            self._backup = Backup(self._parameters, [*self.loss_module.buffers(), *state])
-        if self.max_grad_norm != self._limit_value:
-            self._limit.fill_(self.max_grad_norm)
-            self._limit_value = self.max_grad_norm
+            buffers = [x for x in self.loss_module.buffers() if not nn.parameter.is_lazy(x)]
+            self._backup = Backup(self._parameters, [*buffers, *state])
+        stock = is_known(nn.utils.clip_grad_norm_) and is_known(self.optimizer.zero_grad)
+        self._by_torch, limit = not stock, self.max_grad_norm if stock else math.inf
+        if limit != self._limit_value:
+            self._limit.fill_(limit)
+            self._limit_value = limit
 
     def _differentiate(
         self, keys: Sequence[NestedKey], batch_dims: int, *tensors: Tensor
-    ) -> tuple[Tensor, tuple[str, ...], Used]:
+    ) -> tuple[Tensor, tuple[str, ...], Used, Any]:
         outputs = dict(self.loss_module(as_batch(keys, batch_dims, tensors)).items())
         if self._terms is not None:
             outputs = {name: outputs[name] for name in self._terms}
@@ -171,15 +207,48 @@ class GradientStep:
             raise ValueError(f"Each loss must be one number, but {shaped} are not.")
         loss: Any = sum(x.reshape(()) for x in losses.values())
 
-        gradients = self._backward(loss)
-        pairs = zip(self._parameters, gradients, strict=True)
-        parts = [torch.zeros_like(p) if gradient is None else gradient for p, gradient in pairs]
-        norm = self._keep_clipped(torch.cat([part.reshape(-1) for part in parts]))
+        held = set(map(id, self.held))
+        free = [None if id(p) in held else p for p in self._parameters]
+        gradients, rest = differentiate(loss, free)
+        if rest is not None and not self._vector.is_cpu:  # so that a graph holds all of it
+            gradients, rest = self._backward(rest), None
+        used = tuple(gradient is not None for gradient in gradients)
+        if any(used):
+            pairs = zip(self._parameters, gradients, strict=True)
+            parts = [torch.zeros_like(p) if gradient is None else gradient for p, gradient in pairs]
+            vector = torch.cat([part.reshape(-1) for part in parts])
+        else:
+            vector = torch.zeros_like(self._vector)
+        if rest is None:
+            norm = self._keep_clipped(vector)
+        else:
+            norm = self._vector.copy_(vector).new_zeros(())
 
         stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
         stats |= {"loss": loss, "grad_norm": norm}
         numbers = torch.stack([x.detach().reshape(()).to(norm.dtype) for x in stats.values()])
-        return numbers, tuple(stats), tuple(gradient is not None for gradient in gradients)
+        return numbers, tuple(stats), used, rest
+
+    def _finish(self) -> bool:
+        """Run the part of the backward pass that is not replayed. Returns whether there was one.
+
+        It waits until now because an update that stops early never runs it.
+        """
+        if self._rest is None:
+            return False
+        (rest, stats), self._rest, self._ran_real_code = self._rest, None, True
+        gradients, used = self._backward(rest), list(self._used)
+        for n, gradient in enumerate(gradients):
+            if gradient is not None:
+                self._views[n].add_(gradient)
+                used[n] = True
+        self._used = tuple(used)
+        stats["grad_norm"] = self._guard.alongside(self._clip).unchecked()[0].item()
+        checked(stats)
+        return True
+
+    def _clip(self) -> tuple[Tensor]:
+        return (self._keep_clipped(self._vector),)
 
     def _keep_clipped(self, gradient: Tensor) -> Tensor:
         """Returns the norm before the clip."""
@@ -187,30 +256,25 @@ class GradientStep:
         self._vector.copy_(gradient * (self._limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
-    def _backward(self, loss: Tensor) -> list[Tensor | None]:
-        """Each parameter's gradient. Unlike `autograd.grad`, `backward` runs every kind of hook."""
+    def _backward(self, backward: Callable[[], None]) -> list[Tensor | None]:
+        """What a backward pass gives each parameter that is not held."""
         held, before = set(map(id, self.held)), [p.grad for p in self._parameters]
-        free = [p for p in self._parameters if p.requires_grad and id(p) not in held]
         try:
             for parameter in self._parameters:
                 parameter.grad = None
-            if loss.requires_grad and free:
-                loss.backward(inputs=free)
-            return [parameter.grad for parameter in self._parameters]
+            backward()
+            return [None if id(p) in held else p.grad for p in self._parameters]
         finally:
             for parameter, gradient in zip(self._parameters, before, strict=True):
                 parameter.grad = gradient
 
     def _stats(self, outputs: Sequence[Any]) -> Stats:
-        numbers, names, self._used = outputs
+        numbers, names, self._used, rest = outputs
         if self._unread:
             return self._unread.add(names, numbers)
-        return checked(dict(zip(names, numbers.tolist(), strict=True)))
-
-    def _show_gradient(self) -> None:
-        for parameter, view, used in zip(self._parameters, self._views, self._used, strict=True):
-            if parameter.grad is not (view if used else None):
-                parameter.grad = view.to(parameter.dtype) if used else None
+        stats = checked(dict(zip(names, numbers.tolist(), strict=True)))
+        self._rest = rest and (rest, stats)
+        return stats
 
     def _roll_back(self) -> None:
         self._backup.restore()

@@ -65,6 +65,7 @@ class NaturalGradientStep:
         self.loss_module, self.max_kl = loss_module, max_kl
         self.cg_max_steps, self.cg_damping = cg_max_steps, cg_damping
         self._weights: list[Tensor] = []
+        self._trace = trace
         self._guard = self._latest = Traced(
             tuple,
             [loss_module, self._weights],
@@ -90,6 +91,11 @@ class NaturalGradientStep:
         """The path that the latest Fisher-vector product took, and why."""
         return {"natural gradient": self._latest.status}
 
+    @property
+    def weights(self) -> list[Tensor]:
+        """The parameters on which the distribution depended at the latest step."""
+        return self._weights
+
     def _fractions(self) -> Iterable[float]:
         """The parts of the full step to try, in order."""
         return [1.0]
@@ -100,7 +106,8 @@ class NaturalGradientStep:
     @contextmanager
     def _stepping(self, batch_size: int) -> Iterator[None]:
         size = sum(weight.numel() for weight in self.loss_module.actor_network.parameters())
-        with torch.enable_grad(), threads_for(size * batch_size), _evaluating(self.loss_module):
+        threads = threads_for(size * batch_size, self._trace)
+        with torch.enable_grad(), threads, _evaluating(self.loss_module):
             yield
 
     def _step(self, pieces: Shares, batch_dims: int) -> dict[str, float]:

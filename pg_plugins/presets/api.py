@@ -6,14 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
-
 from pg_plugins.presets.catalog import Match, Task, find
 from pg_plugins.presets.fitting import fitted, merged
 from pg_plugins.runs.envs import make_env, make_envs
 from pg_plugins.runs.models import algorithm_class, completed, constructor_arguments
 from pg_plugins.runs.settings import RUN_KEYS, Settings
-from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs import as_vec_env, is_single
 
 
 def with_preset(
@@ -55,7 +53,7 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
     policy = changes.pop("policy", None)
     run = {key: changes.pop(key) for key in RUN_KEYS if key in changes and key != "seed"}
     if not isinstance(env, str):
-        n_envs = 1 if isinstance(env, gym.Env) else as_vec_env(env).num_envs
+        n_envs = 1 if is_single(env) else as_vec_env(env).num_envs
         if run.setdefault("n_envs", n_envs) != n_envs or "env_kwargs" in run:
             raise ValueError("n_envs and env_kwargs cannot change an env object: pass an env id")
     asked = Settings.from_data(

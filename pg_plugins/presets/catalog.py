@@ -14,7 +14,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from pg_plugins.runs.settings import read_config
-from pg_plugins.sb3.envs import as_vec_env
+from pg_plugins.sb3.envs import as_vec_env, is_single
 from pg_plugins.sb3.envs.structure import has_box, leaves
 
 FOLDER = Path(__file__).parent
@@ -30,7 +30,7 @@ class Task:
 
     @classmethod
     def of(cls, env: Any) -> "Task":
-        spaced = env if isinstance(env, gym.Env) else as_vec_env(env)
+        spaced = env if is_single(env) else as_vec_env(env)
         return cls(_id_of(env), spaced.observation_space, spaced.action_space)
 
 
@@ -81,8 +81,7 @@ def _shapes(task: Task) -> list[tuple[Any, ...]]:
 
 def _id_of(env: Any) -> str | None:
     if isinstance(env, gym.Env | VectorEnv):
-        spec = env.unwrapped.spec
-        return spec.id if spec else None
+        return getattr(env.unwrapped.spec, "id", None)
     if isinstance(env, VecEnv) and isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
         # A subprocess may be unable to send the spec, but an env's text ends with "<id>>".
         found = re.search(r"<\w+<([\w/.:-]+)>>", env.env_method("__str__", indices=0)[0])

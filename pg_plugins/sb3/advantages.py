@@ -72,6 +72,8 @@ class Advantages(FastPath):
         calls.check()
         context = rollout.context()
         seen = *calls.parts(buffer.observations), *(context[key] for key in calls.context_keys)
+        if not calls.is_all_known:  # The policy may write to what it is given.
+            seen = tuple(map(np.copy, seen))
         values = calls.values(*map(flat, seen)).reshape(buffer.values.shape)
         ends = {at: calls.values(*inputs)[0] for at, inputs in rollout.final_inputs.items()}
         last_values = calls.values(*rollout.last_inputs)
@@ -109,6 +111,7 @@ class Advantages(FastPath):
         if self._rollout is None or not self._rollout.describes(buffer):
             self._rollout = Rollout(buffer)
             self._weigh(self._rollout)
+        self._rollout.is_private = self._policy_calls().is_all_known
         return self._rollout
 
     def _weigh(self, rollout: Rollout) -> None:
@@ -136,7 +139,7 @@ class Advantages(FastPath):
         if not optimal and q is None:
             return {}
         rows = rollout.masked_rows()
-        size = piece_size(rows.values(), steps.size)
+        size = piece_size(rows.values(), steps.size) if self.trace else None
         if not (optimal or (size and is_row_wise_view(q))):
             return {}
         pieces = as_tensordict(rows).split(size or steps.size)

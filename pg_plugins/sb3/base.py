@@ -18,6 +18,7 @@ from stable_baselines3.common.policies import (
     MultiInputActorCriticPolicy,
 )
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 from torchrl.objectives import LossModule
@@ -37,6 +38,7 @@ from pg_plugins.sb3.policies.heads import Family
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.policies.native import TorchRLPolicy
 from pg_plugins.sb3.policies.simple import LinearPolicy, TabularPolicy
+from pg_plugins.sb3.policy_calls import detach_noise, latest_results
 from pg_plugins.sb3.rollouts.images import piece_size
 from pg_plugins.sb3.rollouts.on_device import DeviceCollector, DeviceRollout
 from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
@@ -45,6 +47,15 @@ from pg_plugins.tracing.validation import unvalidated
 
 _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "grad_norm"}
+
+
+class _LearningRate:
+    """An attribute that Stable-Baselines3 reads only once. Here, assigning to it takes effect."""
+
+    def __set__(self, model: "Algorithm", rate: float | Schedule) -> None:
+        if "lr_schedule" in vars(model):
+            model.lr_schedule = FloatSchedule(rate)
+        vars(model)["learning_rate"] = rate
 
 
 class Algorithm(EnvAdapting, Advantages, Checkpointing):
@@ -79,6 +90,7 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         "TorchRLPolicy": TorchRLPolicy,
         **RECURRENT_POLICIES,
     }
+    learning_rate = _LearningRate()  # type: ignore[assignment]
     _schedules = (*Checkpointing._schedules, "critic_learning_rate")
     _optional_settings: ClassVar[tuple[str, ...]] = (
         "seed",
@@ -188,6 +200,7 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
                 print("Using cpu device instead: it is quicker for so small a network")
         with self._seeding():
             super()._setup_model()
+        detach_noise(self.policy)
 
     def _maybe_recommend_cpu(self, *arguments: Any, **options: Any) -> None:
         """Stable-Baselines3 warns of every MLP on a GPU, but only a small one is slower there."""
@@ -207,6 +220,9 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         ours = (c.__name__ for c in type(self).__mro__ if c.__module__.startswith("pg_plugins."))
         name = next(ours) if tb_log_name is None else tb_log_name
         self._current_traces().learning = True
+        # A call that goes on to the end of an earlier one's budget keeps that one's schedule.
+        end = total_timesteps + self.num_timesteps
+        self._current_traces().first_update = reset_num_timesteps or end != self._total_timesteps
         try:
             with self._own_generators():
                 return super().learn(
@@ -239,7 +255,7 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         for step in range(self.n_steps):
             if self.use_sde and self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
                 with unvalidated():
-                    self.policy.reset_noise(env.num_envs)
+                    self._reset_noise(env)
             collector.step()
             if silent and step + 1 < self.n_steps:
                 continue
@@ -258,16 +274,18 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
     def train(self) -> None:
         """Update on what the rollout buffer holds now."""
         policy, rollout = self._trained_policy(), self._latest_rollout()
-        set_mode(policy, True)
-        self._update_learning_rate(policy.optimizer)
-        self._refresh_loss()
-        if rollout.mask is not None and not rollout.mask.any():
-            return
-        latest: Any = vars(policy.action_dist).get("distribution")
-        with self._own_generators():
-            self._update(rollout)
-        policy.action_dist.distribution = latest  # One that holds a graph would stop `deepcopy`.
-        self._update_statistics()
+        calls = self._policy_calls()
+        with calls.lock:
+            set_mode(policy, True)
+            self._update_learning_rate(policy.optimizer)
+            self._refresh_loss()
+            if rollout.mask is not None and not rollout.mask.any():
+                return
+            latest = latest_results(policy)
+            with self._own_generators():
+                self._update(rollout)
+            vars(policy.action_dist).update(latest)
+            self._update_statistics()
 
         self.logger.record("train/explained_variance", rollout.explained_variance())
         if "log_std" in policy._parameters and self.variance != "state":
@@ -279,8 +297,10 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
     def _for_each_step(self, rollout: Rollout, function: Callable[[Any], Tensor]) -> Any:
         """A function of batches, over the whole rollout and with the policy as it was to act."""
         policy, rows = self._trained_policy(), rollout.rows()
-        size = piece_size(rows.values(), rollout.buffer.rewards.size) or 1024
-        batches = as_tensordict(rows).split(size)
+        count = rollout.buffer.rewards.size
+        size = piece_size(rows.values(), count) or 1024
+        batches = as_tensordict(rows).split(size if self.trace else count)
+        batches = batches if rollout.is_private else (batch.clone() for batch in batches)
         set_mode(policy, False)
         with nullcontext() if self.device.type == "cpu" else unvalidated():
             results = torch.cat([function(batch.to(self.device)) for batch in batches])
@@ -297,6 +317,10 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
                 self.logger.record(f"train/{name}", sign * total / len(history))
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        traces = self._current_traces()
+        if traces.first_update and num_timesteps >= total_timesteps:
+            num_timesteps = self._num_timesteps_at_start  # The only update is not the one at 0.
+        traces.first_update = False
         # The last rollout overshoots, and a linear schedule would then go below zero.
         self._current_progress_remaining = max(1.0 - num_timesteps / float(total_timesteps), 0.0)
 

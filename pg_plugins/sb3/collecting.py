@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from pg_plugins.functional.returns import episode_step
 from pg_plugins.sb3.generators import OwnGenerators
-from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, set_mode
+from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, runs_foreign_code, set_mode
 from pg_plugins.sb3.policies.context import MEMORY, recurrent_states
 from pg_plugins.sb3.policies.features import env_action_space
 from pg_plugins.sb3.policies.masks import MaskFormat
@@ -36,6 +36,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
     _last_episode_starts: Any
     _episode_steps: np.ndarray | None = None  # each env's t, if the algorithm needs it
     _memory: Sequence[np.ndarray] = ()  # a recurrent policy's, after the latest step
+    _looked_at: tuple[Any, int, bool] = None, 0, True
     use_masking: bool
 
     @cached_property
@@ -43,7 +44,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         return MaskFormat(env_action_space(self))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_mask_format"]
+        return [*super()._excluded_save_params(), "_mask_format", "_looked_at"]
 
     @abstractmethod
     def _policy_calls(self) -> PolicyCalls: ...
@@ -89,15 +90,17 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         calls, n_steps = self._policy_calls(), 0
         calls.check()
         carrying = Carrying(self, calls.policy, env, use_masking) if calls.context_keys else None
-        recording = Recording(self, rollout_buffer, calls, horizon, carrying)
         silent = is_silent(callback)
         watched = not (is_passive(callback) and is_stock(rollout_buffer, "add"))
-        with_values = watched or not recording.evaluates_later
+        meddles = not watched and self._may_meddle(env)
+        recording = Recording(self, rollout_buffer, horizon, carrying)
         self._last_obs = recording.checked(self._last_obs)
+        later = recording.plan_evaluation(calls, keeps_weights=meddles)
+        with_values = watched or not later
 
         while horizon.wants(n_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self.policy.reset_noise(env.num_envs)
+                self._reset_noise(env)
             if watched:
                 calls = self._policy_calls()
                 calls.check()
@@ -113,6 +116,9 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                     episode_starts = self._tensor(self._last_episode_starts.astype(np.float32))
             clipped_actions = env_actions(calls.policy, self.action_space, actions)
 
+            if later:
+                later.note(actions, given)
+
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += recording.count(dones)
             if not silent:
@@ -126,6 +132,15 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
 
             self._update_info_buffer(recording.counted_infos(infos), dones)
             n_steps += 1
+            if not silent:
+                idx, done = len(dones) - 1, dones[-1]  # what SB3's loop over the envs leaves
+            if meddles:
+                calls, latest = self._policy_calls(), calls
+                if later and not (calls is latest and later.is_current()):
+                    recording.catch_up(unsquashed)
+                    later, with_values = None, True
+                if not later:
+                    calls.check()
             if True in dones.tolist():
                 recording.bootstrap(self._policy_calls(), rewards, dones, infos)
             recording.add(actions, unsquashed, rewards, evaluation)
@@ -138,7 +153,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         given = carrying.latest(self._last_episode_starts) if carrying else ()
         last_inputs = *calls.parts(self._last_obs), *given
         last_values = calls.values(*last_inputs)
-        self._estimate(recording.finish(calls, with_values, last_inputs), last_values, horizon)
+        self._estimate(recording.finish(watched, last_inputs), last_values, horizon)
         if not silent:
             if not watched:  # what SB3's last step leaves in `locals`
                 obs_tensor = obs_as_tensor(recording.latest_observation(), self.device)
@@ -149,14 +164,24 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
             callback.on_rollout_end()
         return True
 
+    def _may_meddle(self, env: VecEnv) -> bool:
+        """Whether the env's code may change the policy. Each call of `learn` looks once."""
+        if self._looked_at[:2] != (env, self.start_time):
+            self._looked_at = env, self.start_time, runs_foreign_code(env)
+        return self._looked_at[2]
+
     def _start_rollout(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer) -> None:
         self._update_statistics()  # A subclass's own `train` has not.
         set_mode(self._policy_calls().policy, False)
         buffer.reset()
         with self._saving_from_here() if self.use_sde else nullcontext():
             if self.use_sde:
-                self.policy.reset_noise(env.num_envs)
+                self._reset_noise(env)
             callback.on_rollout_start()
+
+    @torch.no_grad()
+    def _reset_noise(self, env: VecEnv) -> None:
+        self.policy.reset_noise(env.num_envs)
 
     def _count_episode_steps(self, starts: np.ndarray) -> np.ndarray:
         """The index of each step within its episode, counted on from the steps before these."""

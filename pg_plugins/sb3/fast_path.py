@@ -25,6 +25,7 @@ class _Traces:
     placed: tuple[torch.Tensor, torch.device] = torch.empty(0, device="cpu"), torch.device("cpu")
     rollout: str | None = None  # the path of the latest one, if its env is on an accelerator
     learning: bool = False  # Outside `learn`, a rollout's caller expects it in the buffer.
+    first_update: bool = False  # whether a new call of `learn` has yet to make one
     estimation: Estimation | None = None
     step: GradientStep | None = None
     actor_step: NaturalGradientStep | None = None
@@ -36,7 +37,7 @@ class FastPath(Collecting, Parts):
 
     @property
     def fast_path(self) -> dict[str, str]:
-        """Each stage that has run, as "traced", "fused" or "captured", or "eager" and why."""
+        """Each stage that has run, as "traced" and any islands, "fused", "captured" or "eager"."""
         traces = self._current_traces()
         report = {"rollout": traces.rollout} if traces.rollout else {}
         if traces.calls is not None:

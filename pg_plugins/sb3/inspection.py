@@ -1,13 +1,15 @@
 """What can be told about a policy or a callback from its classes, and so be done more quickly."""
 
-from itertools import takewhile
 from typing import Any
 
 from sb3_contrib.common.maskable import policies as maskable
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3.common import callbacks, distributions, policies, torch_layers
+from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
-from torchrl.objectives import LossModule
+
+from pg_plugins.tracing.islands import foreign_parts
+from pg_plugins.tracing.known import foreign_methods, is_known, is_library
 
 _QUIET_CALLBACKS = (
     *(callbacks.CheckpointCallback, callbacks.ProgressBarCallback, callbacks.LogEveryNTimesteps),
@@ -15,7 +17,7 @@ _QUIET_CALLBACKS = (
     callbacks.StopTrainingOnRewardThreshold,
 )
 _PARENT_CALLBACKS = (callbacks.EvalCallback, callbacks.EveryNTimesteps, MaskableEvalCallback)
-_LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "pg_plugins.")
+_TRAIN = nn.Module.train
 _ROW_WISE_LAYERS = {
     *(nn.Linear, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Identity, nn.LayerNorm),
     *(nn.Conv2d, torch_layers.NatureCNN, policies.ActorCriticCnnPolicy),
@@ -38,7 +40,7 @@ def is_passive(callback: Any) -> bool:
     kind = type(callback)
     if callback is None or is_silent(callback) or getattr(callback, "passive", False):
         return True
-    if {"on_step", "_on_step"} & vars(callback).keys():
+    if not is_stock(callback, "on_step", "_on_step"):
         return False
     if kind is callbacks.CallbackList:
         return all(map(is_passive, callback.callbacks))
@@ -49,40 +51,42 @@ def is_passive(callback: Any) -> bool:
 
 def is_row_wise(policy: policies.ActorCriticPolicy) -> bool:
     """Whether `evaluate_actions` on a whole rollout is sure to give what `forward` gave."""
-    hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    stock = type(policy.action_dist).__module__ == distributions.__name__
-    return (
-        not hooks
-        and (stock or _is_ours(type(policy.action_dist)))
-        and all(_is_plain_layer(module) for module in policy.modules())
-    )
+    parts = [policy.action_dist, *policy.modules()]
+    return all(map(_is_plain_layer, policy.modules())) and not any(map(foreign_parts, parts))
 
 
 def is_our_own(module: nn.Module) -> bool:
     """Whether the module is of a class of ours, with no hook or patch."""
-    return _is_ours(type(module)) and _is_unchanged(module)
+    return _is_ours(type(module)) and not foreign_parts(module)
 
 
-def critic_layers(policy: policies.ActorCriticPolicy) -> list[nn.Module]:
-    """Modules that `predict` is sure not to use."""
-    if type(policy) not in _ROW_WISE_LAYERS or type(policy.mlp_extractor) not in _ROW_WISE_LAYERS:
-        return []
-    return [policy.value_net, policy.mlp_extractor.value_net]
+def runs_foreign_code(env: VecEnv) -> bool:
+    """Whether a step may run code from outside the libraries in this process."""
+    layers: list[Any] = [env]
+    for layer in layers:
+        if foreign_methods(layer):
+            return True
+        inner = vars(layer)
+        layers += [inner[name] for name in ("venv", "env") if name in inner]
+        layers += inner.get("envs", ())
+    return False
 
 
 def squashes_exactly(policy: Any) -> bool:
     """Whether the policy squashes its samples, in a way that lets them be kept unsquashed too."""
     distribution = policy.action_dist
-    known = all(is_stock(policy, name) for name in ("forward", "evaluate_actions"))
+    known = is_stock(policy, "forward", "evaluate_actions")
     if type(distribution) is distributions.StateDependentNoiseDistribution:
         return known and distribution.bijector is not None
     return known and getattr(distribution, "unsquashed", None) is not None
 
 
-def is_stock(instance: Any, method: str) -> bool:
-    """Whether the method is still Stable-Baselines3's, sb3-contrib's or ours."""
-    owner = getattr(type(instance), method).__module__
-    return method not in vars(instance) and owner.startswith(_LIBRARIES)
+def is_stock(instance: Any, *methods: str) -> bool:
+    """Whether the methods are all still Stable-Baselines3's, sb3-contrib's or ours."""
+    for method in methods:  # noqa: SIM110 (A generator would take most of the time.)
+        if not is_known(getattr(instance, method)):
+            return False
+    return True
 
 
 def set_mode(policy: policies.BasePolicy, training: bool) -> None:
@@ -91,29 +95,23 @@ def set_mode(policy: policies.BasePolicy, training: bool) -> None:
     for module in modules:
         if module is None:
             continue
-        if type(module).train is not nn.Module.train or "train" in (state := module.__dict__):
+        if type(module).train is not _TRAIN or "train" in (state := module.__dict__):
             return policy.set_training_mode(training)
         state["training"] = training
         modules += state["_modules"].values()
-    if type(policy).set_training_mode is not policies.BaseModel.set_training_mode:
+    if not is_stock(policy, "set_training_mode"):
         policy.set_training_mode(training)
     return None
 
 
 def _is_plain_layer(module: nn.Module) -> bool:
-    # A class of ours counts as the one that it extends, unless it says otherwise.
-    ours = list(takewhile(_is_ours, type(module).__mro__))
-    extended = type(module).__mro__[len(ours)]
-    layer = getattr(ours[0], "row_wise", extended in _ROW_WISE_LAYERS) if ours else False
-    layer = layer or type(module) in _ROW_WISE_LAYERS
-    return layer and _is_unchanged(module)
-
-
-def _is_unchanged(module: nn.Module) -> bool:
-    patched = any(callable(getattr(type(module), name, None)) for name in vars(module))
-    # TorchRL gives every loss one hook, which only warns.
-    before = (getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values())
-    return not (patched or module._forward_hooks or set(before) - {LossModule.__module__})
+    # A subclass counts as the class that it extends, unless it is ours and says otherwise.
+    for kind in type(module).__mro__:
+        if _is_ours(kind) and "row_wise" in vars(kind):
+            return kind.row_wise  # type: ignore[attr-defined]
+        if is_library(kind.__module__) and not _is_ours(kind):
+            return kind in _ROW_WISE_LAYERS
+    return False
 
 
 def _is_ours(kind: type) -> bool:

@@ -24,6 +24,7 @@ from pg_plugins.sb3.policies.extensions import extended
 from pg_plugins.sb3.policies.features import extensions_of
 from pg_plugins.sb3.policies.native import TorchRLPolicy, blank_observation
 from pg_plugins.sb3.policies.views import ActorView, CriticView, QView
+from pg_plugins.sb3.policy_calls import latest_results
 from pg_plugins.sb3.settings import BadSetting, require
 
 Recipe = tuple[type, dict[str, Any]]
@@ -159,13 +160,13 @@ class Parts(OnPolicyAlgorithm):
     def _actor_parameters(self) -> list[Tensor]:
         """The trainable parameters on which the action distribution depends."""
         policy = self._trained_policy()
-        training = policy.training
+        training, latest = policy.training, latest_results(policy)
         set_mode(policy, False)
         with torch.enable_grad():
             batch = TensorDict({"observation": blank_observation(policy)}, [1])
             outputs = parameters(self.actor.get_dist(batch), [1])
             weights = reached_by(outputs, list(policy.parameters()))
-        policy.action_dist.distribution = None  # type: ignore[assignment]
+        vars(policy.action_dist).update(latest)
         set_mode(policy, training)
         return weights
 

@@ -2,24 +2,31 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from copy import copy
+from functools import cached_property, partial
 from operator import itemgetter
+from threading import RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
-from torch import Tensor, as_tensor, no_grad
+from torch import Size, Tensor, cat
+from torch.distributions import Distribution
 from torch.nn import Conv2d
+from torch.nn.parameter import is_lazy
 
 from pg_plugins.sb3.envs.batched import map_arrays
-from pg_plugins.sb3.inspection import critic_layers, is_row_wise, set_mode, squashes_exactly
+from pg_plugins.sb3.inspection import is_row_wise, set_mode, squashes_exactly
 from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
 from pg_plugins.sb3.rollouts.images import piece_size
 from pg_plugins.tracing import Traced, threads_for
+from pg_plugins.tracing.trees import builder, flatten
 
 Observation = np.ndarray | dict[str, np.ndarray]
 Given = Sequence[np.ndarray]  # a context, in the order of `context_keys`
@@ -31,30 +38,35 @@ SCRATCH = frozenset(
 )
 _FEW_ROWS, _ROWS_AT_ONCE = 64, 1024
 _SMALL_POLICY = 100_000  # parameters
+_LOCKS: WeakKeyDictionary[ActorCriticPolicy, RLock] = WeakKeyDictionary()
 
 
 class PolicyCalls:
     """Call `check` whenever other code may have changed the policy.
 
     With `unsquashed`, a squashed action's log-probability is exact, and needs that form of it.
+
+    Attributes:
+        lock: Is held by whichever thread is using the policy, which keeps state between its calls.
     """
 
     def __init__(self, policy: ActorCriticPolicy, trace: bool, unsquashed: bool) -> None:
         self.policy, self._trace, self._keeps_unsquashed = policy, trace, unsquashed
+        self.lock = _LOCKS.setdefault(policy, RLock())
         space = policy.observation_space
         self._keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
         self.actor_keys = getattr(policy, "actor_keys", self._keys)
         self.context_keys = context.context_keys(policy)
         traced = partial(Traced, ignored=SCRATCH, device=policy.device, enabled=trace)
-        self.forward = self.latest = traced(self._forward, [policy])
+        self.forward = self.latest = traced(self._forward, [policy], shows_ignored=True)
         self._act = self.forward.alongside(self._action_alone)
         self._values = self.forward.alongside(self._value)
         self._evaluate = self.forward.alongside(self._evaluation)
-        predicting = partial(
-            traced, unused=critic_layers(policy), prepare=partial(set_mode, policy, False)
+        predicting = partial(traced, shows_ignored=True, prepare=partial(set_mode, policy, False))
+        self._sample = self.latest_prediction = predicting(
+            partial(self._prediction, False), [policy]
         )
-        self._sample = predicting(partial(self._prediction, False), [policy])
-        self._mode = self.latest_prediction = self._sample.alongside(self._prediction, True)
+        self._mode = self._sample.alongside(self._prediction, True, shows_ignored=True)
         self._noise_tensors: list[Tensor] = []
         self._noise_arrays: list[np.ndarray] = []
         self._inspect()
@@ -66,56 +78,108 @@ class PolicyCalls:
     def act(self, observation: Observation, given: Given, with_values: bool) -> list[Any]:
         """Actions, their unsquashed forms or None; then values, log-probabilities and memory."""
         traced = self.latest = self.forward if with_values else self._act
-        return self._with_noise(traced.unchecked, observation, self._keys, given)
+        with self.lock:
+            return self._with_noise(traced.unchecked, observation, self._keys, given)
 
     def predict(self, observation: Observation, given: Given, deterministic: bool) -> list[Any]:
         """Actions, and then any memory of the actor's."""
         traced = self.latest_prediction = self._mode if deterministic else self._sample
-        return self._with_noise(traced, observation, self.actor_keys, given)
+        own = map_arrays(np.ndarray.copy, observation)  # The policy may write to it.
+        return self._with_noise(traced, own, self.actor_keys, given)
 
-    def predict_in_pieces(self, observation: Observation, count: int, rows: int) -> np.ndarray:
-        """The likeliest actions for `count` observations, `rows` at a time, with no context."""
-        predict = partial(self.predict, given=(), deterministic=True)
-        [actions] = _in_pieces(predict, observation, count, rows)
-        self.policy.action_dist.distribution = _OnDemand(self, observation, ())  # type: ignore[assignment]
-        return actions
+    def predict_in_pieces(self, observation: Observation, count: int, rows: int) -> Any:
+        """`predict` of the likeliest actions for `count` observations, `rows` at a time.
+
+        None where that could be told from one call on them all.
+        """
+        set_mode(self.policy, False)
+        self._mode.check()
+        first, is_known = (
+            map_arrays(itemgetter(slice(rows)), observation),
+            self._mode.has_no_islands,
+        )
+        if not (
+            is_row_wise(self.policy) and self._with_noise(is_known, first, self.actor_keys, ())
+        ):
+            return None
+        action_dist, distributions = self.policy.action_dist, []
+
+        def predict(piece: Observation) -> list[Any]:
+            actions = self.predict(piece, (), deterministic=True)
+            distributions.append(action_dist.distribution)
+            return actions
+
+        outputs = _in_pieces(predict, observation, count, rows)
+        action_dist.distribution = _joined(distributions)
+        return outputs
 
     def values(self, *rows: np.ndarray) -> np.ndarray:
         """From the parts of observations, and then any memory."""
         if len(rows[0]) > _FEW_ROWS:
             return self._over_rollout(self._values, rows)[0]
-        return self._values.unchecked(*rows)[0]
+        with self.lock:
+            return self._values.unchecked(*rows)[0]
 
     def evaluate(self, *rows: np.ndarray) -> Sequence[np.ndarray]:
         """Values and log-probabilities, from observations, context, actions and unsquashed ones."""
         return self._over_rollout(self._evaluate, rows)
 
+    def can_evaluate(self, *rows: np.ndarray) -> bool:
+        """Whether `evaluate` on such rows would run no code but the libraries'."""
+        size = _piece_size(rows)
+        pieces = (
+            [x[start : start + size] for x in rows] for start in (0, len(rows[0]) // size * size)
+        )
+        with self.lock:
+            return all(self._evaluate.has_no_islands(*piece) for piece in pieces if len(piece[0]))
+
     def parts(self, observation: Any) -> Sequence[np.ndarray]:
         return _parts(observation, self._keys)
 
     def _over_rollout(self, traced: Traced, rows: tuple[np.ndarray, ...]) -> Sequence[np.ndarray]:
-        count = len(rows[0])
-        size = piece_size(rows, count) or _ROWS_AT_ONCE
-        with threads_for(min(count, size) * self._size):
-            if count <= size:
+        count, size = len(rows[0]), _piece_size(rows)
+        with self.lock, threads_for(min(count, size) * self._size, self._trace):
+            if count <= size or not self._trace:
                 return traced.unchecked(*rows)
             return _in_pieces(lambda piece: traced.unchecked(*piece), rows, count, size)
 
     def _inspect(self) -> None:
-        self.row_wise = self._trace and is_row_wise(self.policy)
-        self._squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
-        self._size = sum(parameter.numel() for parameter in self.policy.parameters())
-        # Whether a step's time goes to overhead, so that the actor may as well run twice.
-        convolves = any(isinstance(module, Conv2d) for module in self.policy.modules())
-        self.is_small = self._size < _SMALL_POLICY and not convolves
+        self.squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
+        for name in ("row_wise", "is_small", "memory", "_size"):
+            vars(self).pop(name, None)
 
-    def _with_noise(
-        self, call: Any, observation: Observation, keys: Any, given: Given
-    ) -> list[Any]:
+    @cached_property
+    def row_wise(self) -> bool:
+        """Whether the policy may be called on other rows, and at another time, than SB3 would."""
+        return self._trace and is_row_wise(self.policy)
+
+    @property
+    def is_all_known(self) -> bool:
+        """Whether the policy is row-wise, and no foreign code has been met in acting."""
+        return self.row_wise and not self.latest.met_foreign_code
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether a step's time goes to overhead, so that the actor may as well run twice."""
+        convolves = any(isinstance(module, Conv2d) for module in self.policy.modules())
+        return self._size < _SMALL_POLICY and not convolves
+
+    @cached_property
+    def memory(self) -> list[memoryview]:
+        """The bytes of the policy's parameters and buffers."""
+        storages = (
+            x.untyped_storage() for x in (*self.policy.parameters(), *self.policy.buffers())
+        )
+        return [torch.empty(0, dtype=torch.uint8).set_(x).numpy().data for x in storages]
+
+    @cached_property
+    def _size(self) -> int:
+        return sum(x.numel() for x in self.policy.parameters() if not is_lazy(x))
+
+    def _with_noise(self, call: Any, observation: Observation, keys: Any, given: Given) -> Any:
         distribution, inputs = self.policy.action_dist, (*_parts(observation, keys), *given)
         if "exploration_mat" in distribution.__dict__:  # gSDE
             inputs = (*inputs, *self._noise(distribution))
-        distribution.distribution = _OnDemand(self, observation, given)  # type: ignore[assignment]
         return call(*inputs)
 
     def _noise(self, distribution: Any) -> list[np.ndarray]:
@@ -148,7 +212,7 @@ class PolicyCalls:
         observation, given, noise = self._split(tensors, self._keys)
         with self._exploring(noise):
             actions, values, log_probs, *memory = context.act(self.policy, observation, given)
-            if not self._squashes:
+            if not self.squashes:
                 return actions, None, values, log_probs, *memory
             unsquashed = _unsquashed(self.policy.action_dist)
         return actions, unsquashed, values, exact_log_prob(self.policy, unsquashed), *memory
@@ -172,6 +236,20 @@ class PolicyCalls:
         return values.flatten(), exact_log_prob(policy, *unsquashed) if unsquashed else log_probs
 
 
+def latest_results(policy: ActorCriticPolicy) -> dict[str, Any]:
+    """What to put back after a call with gradients, since a graph would stop `deepcopy`."""
+    state = vars(policy.action_dist)
+    return {name: state.get(name) for name in ("distribution", "_latent_sde") if name in state}
+
+
+def detach_noise(policy: ActorCriticPolicy) -> None:
+    """gSDE draws its first noise with a graph, which nothing uses and which stops `deepcopy`."""
+    state = vars(policy.action_dist)
+    for name in state.keys() & {"weights_dist", *_NOISE}:
+        shape = flatten(state[name], tensors := list[Tensor]())
+        state[name] = builder(shape)(map(Tensor.detach, tensors))
+
+
 def _parts(observation: Any, keys: Sequence[str] | None) -> Sequence[np.ndarray]:
     return (observation,) if keys is None else [observation[key] for key in keys]
 
@@ -183,41 +261,27 @@ def _in_pieces(call: Callable[[Any], list[Any]], batch: Any, count: int, rows: i
     return [np.concatenate(outputs) for outputs in zip(*pieces, strict=True)]
 
 
+def _piece_size(rows: Sequence[np.ndarray]) -> int:
+    return piece_size(rows, len(rows[0])) or _ROWS_AT_ONCE
+
+
+def _joined(parts: Sequence[Any], axes: int = 0) -> Any:
+    """One torch distribution for the rows of all of these. Their tensors have `axes` or more."""
+    first = parts[0]
+    if isinstance(first, list | tuple) and not isinstance(first, Size):
+        return type(first)(_joined(each, axes) for each in zip(*parts, strict=True))
+    if not isinstance(first, Distribution):
+        return cat(parts) if isinstance(first, Tensor) and first.ndim >= axes else first  # type: ignore[arg-type]
+    whole, axes = copy(first), len(first.batch_shape)
+    vars(whole).update(
+        {name: _joined([vars(x)[name] for x in parts], axes) for name in vars(first)}
+    )
+    whole._batch_shape = Size([sum(x.batch_shape[0] for x in parts), *first.batch_shape[1:]])
+    return whole
+
+
 def _unsquashed(action_dist: Any) -> Tensor:
     """The latest sample, as it was before the squashing."""
     if isinstance(action_dist, StateDependentNoiseDistribution):
         return action_dist.distribution.mean + action_dist.get_noise(action_dist._latent_sde)
     return action_dist.unsquashed
-
-
-class _OnDemand:
-    """Stands for `policy.action_dist.distribution`, which a replay does not build."""
-
-    __slots__ = ("_calls", "_given", "_observation", "_real")
-
-    def __init__(self, calls: PolicyCalls, observation: Observation, given: Given) -> None:
-        self._calls, self._observation, self._given, self._real = calls, observation, given, None
-
-    def _built(self) -> Any:
-        if self._real is None:
-            policy, keys = self._calls.policy, self._calls.context_keys
-            tensors = (as_tensor(array, device=policy.device) for array in self._given)
-            given = dict(zip(keys, tensors, strict=True))
-            with no_grad():
-                observation, _ = policy.obs_to_tensor(self._observation)
-                self._real = context.distribution(policy, observation, given).distribution
-        return self._real
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._built(), name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._built()[index]
-
-    def __len__(self) -> int:
-        return len(self._built())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(None), ()

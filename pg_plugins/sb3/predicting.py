@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from pg_plugins.functional.errors import NotFinite, is_finite
-from pg_plugins.sb3.inspection import is_row_wise, is_stock
+from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policies.context import is_recurrent
 from pg_plugins.sb3.policy_calls import Observation
 
@@ -43,14 +43,16 @@ def predict(
         given = _memory(model, count, state, episode_start) if is_recurrent(policy) else []
         given += _masks(model, count, action_masks, is_batch)
 
-    stock = is_stock(policy, "predict")
-    if stock and count == rows:
-        actions, *memory = calls.predict(batch, given, deterministic)
-    elif stock and deterministic and not given and model.trace and is_row_wise(policy):
-        actions, memory = calls.predict_in_pieces(batch, count, rows), []
-    else:
-        masks = {} if action_masks is None else {"action_masks": given[-1]}
-        return model.policy.predict(observation, state, episode_start, deterministic, **masks)
+    stock, outputs = is_stock(policy, "predict"), None
+    with calls.lock:
+        if stock and count == rows:
+            outputs = calls.predict(batch, given, deterministic)
+        elif stock and deterministic and not given:
+            outputs = calls.predict_in_pieces(batch, count, rows)
+        if outputs is None:
+            masks = {} if action_masks is None else {"action_masks": given[-1]}
+            return model.policy.predict(observation, state, episode_start, deterministic, **masks)
+    actions, *memory = outputs
     if not is_finite(actions):
         raise NotFinite("The action is NaN or infinite: the observation or a weight is too large.")
     actions = env_actions(policy, policy.action_space, actions)
@@ -117,7 +119,7 @@ def env_actions(policy: ActorCriticPolicy, space: spaces.Space, actions: np.ndar
 def as_batch(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
     """The observation with a leading axis, and whether it came with one."""
     space: Any = policy.observation_space
-    if type(policy).obs_to_tensor is BasePolicy.obs_to_tensor:
+    if is_stock(policy, "obs_to_tensor"):
         if type(observation) is not dict and type(observation) is not OrderedDict:
             if found := _as_given(observation, space):
                 return found

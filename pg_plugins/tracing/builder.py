@@ -65,6 +65,12 @@ def identity(value: Tensor) -> Hashable:
     return value.data_ptr(), value.dtype, *((n, step if n > 1 else 0) for n, step in layout)
 
 
+def view_of(block: Tensor, like: Tensor) -> Tensor:
+    """The view of `block`'s memory that `like` is of its own."""
+    view = torch.empty(0, dtype=like.dtype)
+    return view.set_(block.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+
+
 def unbroadcast(value: Tensor) -> Tensor:
     """The smallest view that broadcasts to `value`."""
     for dim, step in enumerate(value.stride()):
@@ -196,7 +202,7 @@ class Builder:
             return value
         if self.is_constant(value):
             return self._keep(value.contiguous())
-        return self.call(_assign, value, shape=value.shape, dtype=value.dtype)
+        return self.copy(value)
 
     def reshape(self, value: Tensor, shape: Sequence[int]) -> Tensor:
         try:
@@ -207,6 +213,17 @@ class Builder:
     def pass_on(self, value: Tensor) -> None:
         """Note that `value` stands in for a copy of itself, and so must not change."""
         self._passed_on.add(storage(value))
+
+    def copy(self, value: Tensor) -> Tensor:
+        """A copy of `value`, in memory of its own."""
+        return self.call(_assign, value, shape=value.shape, dtype=value.dtype)
+
+    def take_steps(self) -> list[Step]:
+        """The steps so far. Other code may run before the next ones, so those share no result."""
+        steps, self.steps = self.steps, []
+        self._results.clear()
+        self.sources.clear()
+        return steps
 
     def overwrite(self, target: Tensor, value: Tensor | None = None) -> None:
         """Change memory that outlives the replay: to `value`, or by the step that follows."""

@@ -5,7 +5,6 @@ is captured only after one call has shown that all of it is the libraries' code.
 """
 
 import gc
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -13,7 +12,6 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -22,14 +20,15 @@ from torch import Tensor
 
 from pg_plugins.functional.transfers import CUDA_TYPES, on_device
 from pg_plugins.tracing.errors import Untraceable
-from pg_plugins.tracing.snapshot import Snapshot
+from pg_plugins.tracing.gradients import has_hooks
+from pg_plugins.tracing.guard import Guard
+from pg_plugins.tracing.islands import hook_tables
+from pg_plugins.tracing.observer import Observer
+from pg_plugins.tracing.survey import Survey
 from pg_plugins.tracing.validation import unvalidated
 
 MAX_GRAPHS = 8  # Each keeps the memory of one call. Further input shapes run eagerly.
 _MAX_CALLS_BETWEEN_TRIES = 1024
-_LIBRARIES = {"gymnasium", "numpy", "pg_plugins", "sb3_contrib", "stable_baselines3", "tensordict"}
-_LIBRARIES |= {"packaging", "pyvers", "torch", "torchrl", "typing_extensions"}
-_LIBRARIES |= sys.stdlib_module_names
 
 Outputs = Sequence[Any]
 
@@ -43,9 +42,9 @@ class _Graph:
 
 @dataclass
 class _Records:
-    """What is known about each function and input shape, for as long as `snapshot` holds."""
+    """What is known about each function and input shape, for as long as `guard` holds."""
 
-    snapshot: Snapshot | None = None
+    guard: Guard | None = None
     switches: Hashable = None
     graphs: dict[Hashable, _Graph] = field(default_factory=dict)
     ready: set[Hashable] = field(default_factory=set)  # to be captured at the next call
@@ -70,13 +69,13 @@ class Captured:
         device: torch.device,
         enabled: bool = True,
     ) -> None:
-        self._take_snapshot = partial(Snapshot, watch, gradients, ignored)
+        self._watch, self._ignored = watch, ignored
         self._modules = [x for x in watch if isinstance(x, torch.nn.Module)]
         self._gradients, self._device = gradients, device
         self._off = "" if device.type in CUDA_TYPES else f"it runs on {device.type}"
         self._off = self._off if enabled else "tracing is turned off"
         self._records, self._function, self._constants = _Records(), function, tuple[Any, ...]()
-        self.status = "eager: it has not run yet"
+        self.status, self.met_foreign_code = "eager: it has not run yet", False
 
     def alongside(self, function: Callable[..., Outputs], *constants: Hashable) -> "Captured":
         """Another function of the same modules, after `constants`. One `check` serves both."""
@@ -87,9 +86,9 @@ class Captured:
     def check(self) -> bool:
         """Whether the graphs still hold. If not, they are dropped."""
         records = self._records
-        if records.snapshot is None:
+        if records.guard is None:
             return False
-        if records.snapshot.holds() and records.switches == _switches():
+        if records.guard.holds() and records.switches == _switches():
             return True
         for key in records.graphs:
             del records.eager_calls[key], records.reasons[key]
@@ -131,15 +130,23 @@ class Captured:
             self.status = f"eager: {self._off or records.reasons[key]}"
             return self._call(tensors)
         records.reasons.setdefault(key, "it is warming up")
-        with _foreign_code() as foreign:
+        foreign: list[Untraceable] = []
+        observer = Observer(lambda obstacle, _: foreign.append(obstacle))
+        with observer.watching():
             outputs = self._call(tensors)
+        self.met_foreign_code = bool(foreign)
         try:
             if torch.is_autocast_enabled(self._device.type):
                 raise Untraceable("autocast is on")
-            if records.snapshot is None:
-                records.snapshot, records.switches = self._take_snapshot(), _switches()
             if foreign:
-                raise Untraceable(f"it calls {foreign[0]}")
+                raise foreign[0]
+            survey = Survey(self._watch, self._ignored)
+            if self._gradients:
+                _require_no_backward_hooks(survey)
+            if records.guard is None or not self.check():
+                records.guard = Guard(self._watch, self._gradients, self._ignored)
+                records.switches, records.reasons[key] = _switches(), "it is warming up"
+            records.guard.add(observer, survey.storages)
             if any(x.is_cpu for module in self._modules for x in module.buffers(recurse=False)):
                 raise Untraceable("a coefficient is on the CPU, where a graph cannot read it")
             if len(records.graphs) >= MAX_GRAPHS:
@@ -169,24 +176,11 @@ class Captured:
             records.reasons[key] = "it changes Python state"
 
 
-@contextmanager
-def _foreign_code() -> Iterator[list[str]]:
-    """Lists the Python functions that run in the block and are not the libraries'."""
-    names: list[str] = []
-
-    def see(frame: FrameType, event: str, _: Any) -> None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if event == "call" and package not in _LIBRARIES and not package.startswith("namedtuple_"):
-            names.append(frame.f_code.co_qualname)
-
-    previous: Any = sys.getprofile()
-    sys.setprofile(see)
-    try:
-        yield names
-    finally:
-        sys.setprofile(previous if callable(previous) else None)
-        if not (previous is None or callable(previous)):
-            previous.enable()  # cProfile's profiler is restored in its own way.
+def _require_no_backward_hooks(survey: Survey) -> None:
+    """No observer sees them, since the backward pass runs in a thread of the device's."""
+    tables = [table for item in (None, *survey.objects.values()) for table in hook_tables(item)[2:]]
+    if any(tables) or any(map(has_hooks, survey.tensors.values())):
+        raise Untraceable("it has a hook on a gradient")
 
 
 def _switches() -> Hashable:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from pg_plugins.functional.errors import NotFinite
-from pg_plugins.tracing.errors import Deviation
+from pg_plugins.tracing.errors import FailedCheck
 
 
 def maximum(x: ndarray, y: ndarray, out: ndarray) -> None:
@@ -56,7 +56,7 @@ def best(scores: ndarray, axis: int, out: ndarray) -> None:
 
 def expect(outcome: ndarray, expected: bool) -> None:
     if outcome != expected:
-        raise Deviation
+        raise FailedCheck("a check of its data came out differently")
 
 
 def count(out: ndarray) -> None:

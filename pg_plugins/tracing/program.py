@@ -7,34 +7,49 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pg_plugins.tracing.builder import Builder, Step, storage, tensors_in
+from pg_plugins.tracing.builder import Step, storage, tensors_in, view_of
 from pg_plugins.tracing.threads import one_thread
 
 _THREADED_PRODUCT = 2**18  # multiply-adds, above which OpenBLAS may share out a product
 
 
 class Program:
-    """Fill `inputs`, then `run`. Outputs that are not tensors are the same every time.
+    """Call it, or fill `inputs` and `run`. Outputs that are not tensors are the same every time.
 
-    A `staged` program can then `rerun` with another last input, doing only what depends on it.
+    Args:
+        kept: Values that later programs read, which stay where they were recorded.
+        staged: Whether it can `rerun` with another last input, doing only what depends on that.
+
+    Attributes:
+        reads: The values that its steps and outputs need.
+        results: The memory of each output that is a tensor.
     """
 
     def __init__(
-        self, builder: Builder, inputs: Sequence[Tensor], outputs: Sequence[Any], staged: bool
+        self,
+        steps: list[Step],
+        scratch: dict[int, Tensor],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Any],
+        kept: Sequence[Tensor] = (),
+        staged: bool = False,
     ) -> None:
-        steps, needed = _without_dead_steps(builder.steps, outputs)
+        steps = live_steps(steps, [outputs, kept])
+        self.reads = list(tensors_in([outputs, [step.args for step in steps]]))
+        needed = set(map(storage, [*self.reads, *kept]))
         first, second = _stages(steps, inputs[-1]) if staged else (steps, [])
         steps, carried = first + second, [step.args for step in second]
         made_later = set(map(storage, tensors_in([step.outs for step in second])))
-        kept = [value for value in tensors_in(carried) if storage(value) not in made_later]
-        memory = _Memory(builder.scratch, steps, kept=[*inputs, *tensors_in(outputs), *kept])
+        carried = [value for value in tensors_in(carried) if storage(value) not in made_later]
+        memory = _Memory(scratch, steps, [*inputs, *tensors_in(outputs), *carried], kept)
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
         self._calls = [partial(step.function, *step.bind(memory)) for step in steps]
         self._second_stage = self._calls[len(first) :]
         self._last_input = memory(inputs[-1]) if staged else np.empty(0)
+        self.results = list(map(memory, tensors_in(outputs)))
+        self.nbytes = memory.nbytes()
         self._outputs = [
             memory(output).copy if isinstance(output, Tensor) else partial(_same, output)
             for output in outputs
@@ -45,6 +60,11 @@ class Program:
         self._run = _run_on_one_blas_thread if any(map(_wakes_blas_threads, steps)) else _run
 
     def run(self) -> list[Any]:
+        return self._context.run(self._run, self._calls, self._outputs)
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        for position, buffer in self.inputs:
+            buffer[...] = arrays[position]
         return self._context.run(self._run, self._calls, self._outputs)
 
     def rerun(self, last_input: np.ndarray) -> list[Any]:
@@ -72,15 +92,15 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _without_dead_steps(steps: list[Step], outputs: Sequence[Any]) -> tuple[list[Step], set[int]]:
-    """The steps that an output or an effect depends on, and the storages that they read."""
+def live_steps(steps: list[Step], outputs: Sequence[Any]) -> list[Step]:
+    """The steps that an output or an effect depends on."""
     needed = set(map(storage, tensors_in(outputs)))
     live = []
     for step in reversed(steps):
         if step.has_effect or not needed.isdisjoint(map(storage, step.outs)):
             needed.update(map(storage, tensors_in(step.args)))
             live.append(step)
-    return live[::-1], needed
+    return live[::-1]
 
 
 def _stages(steps: list[Step], varying: Tensor) -> tuple[list[Step], list[Step]]:
@@ -98,11 +118,19 @@ def _stages(steps: list[Step], varying: Tensor) -> tuple[list[Step], list[Step]]
 class _Memory:
     """Maps values to arrays. A result reuses a block whose contents are dead, to stay in cache."""
 
-    def __init__(self, scratch: dict[int, Tensor], steps: list[Step], kept: list[Tensor]) -> None:
+    def __init__(
+        self,
+        scratch: dict[int, Tensor],
+        steps: list[Step],
+        lasting: list[Tensor],
+        unmoved: Sequence[Tensor],
+    ) -> None:
+        movable = scratch.keys() - set(map(storage, unmoved))
+        self._scratch, self._held = scratch, dict[int, int]()
         last_use = {
             storage(value): step for step in steps for value in tensors_in((step.args, step.outs))
         }
-        for value in kept:
+        for value in lasting:
             last_use.pop(storage(value), None)
         dying = defaultdict(list)
         for key, step in last_use.items():
@@ -111,13 +139,18 @@ class _Memory:
         self._blocks: dict[int, Tensor] = {}
         free: dict[int, list[Tensor]] = defaultdict(list)
         for step in steps:
-            for key in filter(scratch.__contains__, map(storage, step.outs)):
+            for key in filter(movable.__contains__, map(storage, step.outs)):
                 spare = free[scratch[key].untyped_storage().nbytes()]
                 self._blocks[key] = spare.pop() if spare else scratch[key]
             for key in filter(self._blocks.__contains__, dying[id(step)]):
                 free[scratch[key].untyped_storage().nbytes()].append(self._blocks[key])
 
+    def nbytes(self) -> int:
+        """The size of the blocks that have been handed out."""
+        return sum(self._held.values())
+
     def __call__(self, value: Tensor) -> np.ndarray:
-        block = self._blocks.get(storage(value), value).untyped_storage()
-        view = torch.empty(0, dtype=value.dtype)
-        return view.set_(block, value.storage_offset(), value.shape, value.stride()).numpy()
+        block = self._blocks.get(storage(value), value)
+        if storage(value) in self._scratch:
+            self._held[storage(block)] = block.untyped_storage().nbytes()
+        return view_of(block, value).numpy()

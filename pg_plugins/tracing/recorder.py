@@ -1,21 +1,23 @@
 """Watches one ordinary call of a function and hands each operator to a builder."""
 
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tag, Tensor
+from torch import Tag, Tensor, nn
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pg_plugins.tracing import activations, kernels, large  # noqa: F401 (the first adds to the rules)
 from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
-from pg_plugins.tracing.errors import Untraceable
+from pg_plugins.tracing.effects import Effects
+from pg_plugins.tracing.errors import NeedsIsland, Untraceable
 from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
 from pg_plugins.tracing.validation import unvalidated
 
@@ -31,84 +33,110 @@ _ONEDNN_SWITCH = Lock()  # It is global: two threads that overlap would leave it
 
 
 class Recorder(TorchDispatchMode):
-    """Never disturbs the call: on meeting what cannot be replayed, it only notes `failure`."""
+    """Calls `fail`, which must raise, on meeting what cannot be replayed.
 
-    def __init__(self, inputs: Sequence[Tensor], watched: set[int], allows_checks: bool) -> None:
+    Args:
+        watched: The storages that the function may read besides its inputs.
+        copies: Whether other code may write to those or to the inputs while the function runs.
+
+    Attributes:
+        used: The storages of the inputs and the watched tensors that operators have read.
+        transcript: What Python decided. It is equal for two equivalent calls.
+    """
+
+    def __init__(
+        self, watched: Collection[int], copies: bool, fail: Callable[[Untraceable], NoReturn]
+    ) -> None:
         super().__init__()
-        self.builder = Builder()
-        self.failure: Untraceable | None = None
-        self.transcript: list[Any] = []  # what Python decided: equal for two equivalent calls
-        self.inputs: list[Tensor] = []
-        self._watched = watched  # the storages that the function may read besides its inputs
-        self._allows_checks = allows_checks
-        self._given = {storage(tensor) for tensor in inputs}
+        self.builder, self.effects = Builder(), Effects()
+        self.used: set[int] = set()
+        self.transcript: list[Any] = []
+        self.allows_checks, self.operators = True, 0
+        self._watched, self._copies, self._fail = watched, copies, fail
+        self._given: set[int] = set()  # the storages of inputs, and of their values
         self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # id -> tensor, value, version
         self._versions: Counter[int] = Counter()  # storage -> writes in place
-        self._backups: list[tuple[Tensor, Tensor]] = []
-        self._random_state, self._drew = torch.get_rng_state(), False
-        with self.attempt():
-            for tensor in inputs:
-                self.inputs.append(self.builder.allocate(tensor.shape, tensor.dtype))
-                self._bind(tensor, self.inputs[-1])
 
-    def run(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    def add_input(self, tensor: Tensor, like: Tensor) -> Tensor:
+        """The value through which a replay is given the real tensor that `tensor` stands for."""
+        _require_plain(like)
+        value = self.builder.allocate(tensor.shape, tensor.dtype)
+        self._given |= {storage(tensor), storage(value)}
+        self._bind(tensor, value)
+        return value
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
         with unvalidated(), _PythonCalls(self), self:
-            return function(*inputs)
+            yield
 
-    def undo(self) -> None:
-        """Take back the call's random draws and its writes to parameters and buffers."""
-        if self._drew:
-            torch.set_rng_state(self._random_state)
-        for tensor, backup in reversed(self._backups):
-            tensor.data.copy_(backup)
+    def is_lasting(self, tensor: Tensor) -> bool:
+        """Whether its memory is that of an input or a watched tensor, which outlive the call."""
+        return storage(tensor) in self._watched or storage(tensor) in self._given
+
+    def read(self) -> set[int]:
+        """The watched storages that operators have read."""
+        return {key for key in self.used if key in self._watched}
+
+    def forget(self) -> None:
         self._values.clear()  # or they would outlive the call until the garbage collector runs
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
+        """Surrounds the recorder's own work, which is no part of the function."""
+        profile = sys.getprofile()
+        sys.setprofile(None)
         try:
             with torch._C.DisableTorchFunction():
                 yield
-        except Exception as error:
-            # Torch has run the operator already, so giving up on its NumPy form is always safe.
-            known = error if isinstance(error, Untraceable) else None
-            self.failure = self.failure or known or Untraceable(f"NumPy has no form of it: {error}")
-            self._values.clear()
+        except Untraceable as failure:
+            self._fail(failure)
+        except Exception as error:  # The function is called again, and may raise it for itself.
+            self._fail(Untraceable(f"an operator cannot be recorded: {error}"))
+        finally:
+            sys.setprofile(profile)
 
     def value(self, tensor: Tensor) -> Tensor:
         """Where a replay keeps `tensor`. Parameters and buffers are read where they live."""
         if id(tensor) not in self._values:
             _require_plain(tensor)
-            if storage(tensor) not in self._watched:
-                raise Untraceable("it reads a tensor that belongs to no module")
+            if storage(tensor) not in self._watched or tensor.grad_fn is not None:
+                raise NeedsIsland("it reads a tensor that belongs to no module")
             self.transcript.append(identity(tensor))
             self._bind(tensor, tensor.detach())
         _, value, version = self._values[id(tensor)]
         if version != self._versions[storage(tensor)]:
             raise Untraceable("it writes to a tensor through a view")
+        if self.is_lasting(value):
+            self.used.add(storage(value))
         return value
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        written = [] if self.failure else [t for t in _written_by(op, args) if t.numel()]
         with self.attempt():
-            self._backups += [(t, t.clone()) for t in written if storage(t) in self._watched]
-            if Tag.inplace_view in op.tags and not self.failure:
-                self.value(args[0])  # while it still has its old shape
-        self._drew |= Tag.nondeterministic_seeded in op.tags
-        try:
+            written = [tensor for tensor in _written_by(op, args) if tensor.numel()]
+            self._before(op, args, kwargs, written)
             result = op(*args, **kwargs)
-            if op is aten.unsafe_split.Tensor and not self.failure:
-                # Recurrent cells go on to change each part in place.
+            if op is aten.unsafe_split.Tensor:  # Recurrent cells go on to change each part.
                 result = [part.clone() for part in result]
-        except Exception:
-            self.failure = self.failure or Untraceable("an operator raises an error")
-            raise
-        if not self.failure:
-            with self.attempt():
-                self.note(op, args, kwargs, result, written)
+            self.note(op, args, kwargs, result, written)
         return result
+
+    def _before(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> None:
+        """Lets an operator run only if whatever it does can be taken back."""
+        if op.namespace != "aten":
+            raise NeedsIsland(f"it calls {op}")
+        if list(tensors_in(list(kwargs.values()))) or kwargs.get("generator") is not None:
+            raise NeedsIsland(f"it gives {op} an output or a generator")
+        for tensor in args[:1] if Tag.inplace_view in op.tags else written:
+            self.value(tensor)  # while it still has its old shape
+        if any(storage(tensor) in self._given for tensor in written):
+            raise NeedsIsland("it changes its input in place")
+        lasting = [tensor for tensor in written if storage(tensor) in self._watched]
+        self.effects.add(lasting, draws=Tag.nondeterministic_seeded in op.tags)
+        self.operators += not op.is_view
 
     def note(
         self, op: OpOverload, args: Any, kwargs: Any, result: Any, written: Sequence[Tensor] = ()
@@ -127,8 +155,6 @@ class Recorder(TorchDispatchMode):
             values = (turn(self.builder.contiguous(turn(values[0]))), *values[1:])
         self.transcript.append(repr((name, map_tensors(Tensor.size, args), kwargs)))
 
-        if list(tensors_in(list(kwargs.values()))) or kwargs.get("generator") is not None:
-            raise Untraceable(f"it gives {name} an output or a generator")
         if written:
             self._note_write(op, values, kwargs, result, written)
         elif self._is_check(op, values):
@@ -145,7 +171,7 @@ class Recorder(TorchDispatchMode):
 
         That is how code guards against bad data, so the answer is nearly always the same.
         """
-        if op is not aten._local_scalar_dense.default or not self._allows_checks:
+        if op is not aten._local_scalar_dense.default or not self.allows_checks:
             return False
         b = self.builder
         effects = (step.has_effect and step.function is not kernels.expect for step in b.steps)
@@ -154,8 +180,6 @@ class Recorder(TorchDispatchMode):
     def _note_write(
         self, op: OpOverload, values: Any, kwargs: Any, result: Any, written: Sequence[Tensor]
     ) -> None:
-        if any(storage(tensor) in self._given for tensor in written):
-            raise Untraceable("it changes its input in place")
         if op is aten.native_batch_norm.default and all(
             storage(tensor) in self._watched for tensor in written
         ):
@@ -190,6 +214,7 @@ class Recorder(TorchDispatchMode):
         if lower and (value := lower(b, result, *values, **kwargs)) is not None:
             value = b.cast(value, result.dtype).expand(result.shape)
             if not op.is_view:
+                value = b.copy(value) if self._copies and self.is_lasting(value) else value
                 b.pass_on(value)
                 b.sources.setdefault(identity(value), source)
             return [value]
@@ -250,12 +275,13 @@ class _PythonCalls(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
         if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
-            recorder.failure = recorder.failure or Untraceable(_READS_DATA)
-        if func is torch.lstm and len(args[0]) == 1 and not recorder.failure:
+            with recorder.attempt():
+                raise Untraceable(_READS_DATA)
+        if func is torch.lstm and len(args[0]) == 1:
             # For one step, preparing the fused kernel takes ten times as long as the arithmetic.
             with _ONEDNN_SWITCH, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
                 return func(*args, **kwargs)
-        if func is not torch.nn.functional.one_hot or recorder.failure:
+        if func is not torch.nn.functional.one_hot:
             return func(*args, **kwargs)
         # Torch reads the indices to check their range, which the NumPy form does by itself.
         with _disable_current_modes():
@@ -284,6 +310,6 @@ def _written_by(op: OpOverload, args: Sequence[Any]) -> list[Tensor]:
 def _require_plain(tensor: Tensor) -> None:
     if not tensor.is_cpu:
         raise Untraceable(f"it runs on {tensor.device.type}")
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested
     if not plain or tensor.layout != torch.strided or tensor.dtype not in _DTYPES:
         raise Untraceable(f"it uses a {tensor.type()} that NumPy cannot hold")

@@ -36,6 +36,8 @@ def one_thread(*, torch_too: bool = True) -> Iterator[None]:
             resize(size)
 
 
-def threads_for(work: int) -> AbstractContextManager[None]:
+def threads_for(work: int, enabled: bool = True) -> AbstractContextManager[None]:
     """No threads for a pass of `work` multiply-adds that is too small to share; else torch's."""
-    return _UNLIMITED if work < _CONTENDED.start else one_thread(torch_too=work in _CONTENDED)
+    if work < _CONTENDED.start or not enabled:
+        return _UNLIMITED
+    return one_thread(torch_too=work in _CONTENDED)

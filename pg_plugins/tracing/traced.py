@@ -1,10 +1,10 @@
-"""The fast callable: when to record, when to replay, and when to just call the function."""
+"""The fast callable: when to replay, and when to just call the function."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import partial
-from operator import attrgetter, is_
+from operator import attrgetter
 from threading import RLock
 from typing import Any
 
@@ -12,19 +12,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.tracing.errors import Deviation, Untraceable
-from pg_plugins.tracing.program import Program
-from pg_plugins.tracing.recorder import Recorder
-from pg_plugins.tracing.snapshot import Snapshot
+from pg_plugins.tracing.cutting import Cutter
+from pg_plugins.tracing.errors import Deviation, FailedCheck, Untraceable
+from pg_plugins.tracing.islands import Island
+from pg_plugins.tracing.plan import Ending, Plan
+from pg_plugins.tracing.run import Run
+from pg_plugins.tracing.shortcuts import add_shortcuts
 from pg_plugins.tracing.validation import unvalidated
-from pg_plugins.tracing.watch import Setback, Watch
+from pg_plugins.tracing.watch import Plans, Watch
 
-MAX_SHAPES = 32  # programs kept; further input shapes run eagerly
 _layout = attrgetter("shape", "dtype")
 
 
+class _Declined(BaseException):
+    """Ends a recording that was wanted only if it had no islands."""
+
+
 class Traced:
-    """Calls `function` on NumPy arrays, by replaying a trace wherever that gives the same result.
+    """Calls `function` on NumPy arrays, by replaying the library code that it runs.
+
+    Any other code that its modules hold is an island, which really runs at every call. The
+    function's own code is replayed too, so it must depend only on its inputs and on `watch`.
 
     Args:
         function: takes tensors and returns a sequence of tensors, which come back as arrays. It
@@ -32,8 +40,9 @@ class Traced:
         watch: the modules and tensors that it uses. Their values are read afresh at every call,
             and any other change to them makes a new trace.
         gradients: whether the function differentiates. If not, it runs under `no_grad`.
+        trains: whether it does so by :func:`differentiate` alone, which can pass through islands.
         ignored: attributes of plain objects that the function sets before it reads them.
-        unused: submodules that the function never reaches, which need no checking.
+        shows_ignored: whether a replay sets those too.
         prepare: puts the modules into the mode that the function needs. Called only when needed.
         enabled: False always calls the function itself.
     """
@@ -44,52 +53,67 @@ class Traced:
         watch: Sequence[Any],
         *,
         gradients: bool = False,
+        trains: bool = False,
         ignored: Collection[str] = (),
-        unused: Sequence[Any] = (),
+        shows_ignored: bool = False,
         prepare: Callable[[], Any] = lambda: None,
         device: torch.device | str = "cpu",
         enabled: bool = True,
     ) -> None:
-        self._watch = Watch(partial(Snapshot, watch, gradients, ignored, unused))
-        self._gradients, self._prepare = gradients, prepare
+        self._gradients, self._trains, self._prepare = gradients or trains, trains, prepare
+        self._watch = Watch(watch, self._gradients, ignored)
         self._device = torch.device(device)
         self._off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
         self._off = self._off if enabled else "tracing is turned off"
         self._lock = RLock()  # a program has one set of arrays
         self._others: dict[Hashable, Traced] = {}
-        self._start(function)
+        self._start(function, shows_ignored)
 
-    def alongside(self, function: Callable[..., Any], *constants: Hashable) -> "Traced":
+    def alongside(
+        self, function: Callable[..., Any], *constants: Hashable, shows_ignored: bool = False
+    ) -> "Traced":
         """Another function of the same modules, after `constants`. One `check` serves both."""
         other = self._others.get((function, constants))
         if other is None:
             other = self._others[function, constants] = copy(self)
-            other._start(partial(function, *constants))
+            other._start(partial(function, *constants), shows_ignored)
         return other
 
-    def _start(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._staged = False
-        self._programs: dict[Hashable, Program] = {}
-        self._setbacks: dict[Hashable, Setback] = {}
-        self._reason: str | None = "it has not run yet"
-        self._watch.programs.append(self._programs)
+    def _start(self, function: Callable[..., Any], shows_ignored: bool) -> None:
+        self._function, self._shows_ignored = function, shows_ignored
+        self._staged = self._declines_islands = False
+        self._plans = Plans(self._watch, self._end, self._admit)
+        self._latest: Plan | str = "it has not run yet"
 
     @property
     def replayed(self) -> bool:
-        """Whether the latest call was a replay."""
-        return self._reason is None
+        """Whether the latest call was a replay, with or without islands."""
+        return isinstance(self._latest, Plan)
+
+    @property
+    def met_foreign_code(self) -> bool:
+        """Whether the latest call had an island."""
+        return isinstance(self._latest, Plan) and bool(self._latest.crossings)
 
     @property
     def status(self) -> str:
-        """The latest call's path, which is "traced", or "eager" and the reason."""
-        return "traced" if self._reason is None else f"eager: {self._reason}"
+        """The latest call's path, which is "traced" and any islands, or "eager" and the reason."""
+        if isinstance(self._latest, str):
+            return f"eager: {self._latest}"
+        names = ", ".join(self._latest.names)
+        return f"traced, with islands: {names}" if names else "traced"
 
     def __call__(self, *arrays: np.ndarray) -> list[Any]:
         with self._lock:
-            if not self._watch.holds():
-                self.check()
+            # No guard knows the mode of a module that only foreign code uses.
+            if isinstance(self._latest, str) or self._latest.islands:
+                self._prepare()
+            self.check()
             return self.unchecked(*arrays)
+
+    def holds(self) -> bool:
+        """Whether the traces still hold. They are kept in any case."""
+        return self._watch.holds()
 
     def check(self) -> bool:
         """Whether the traces still hold. If not, they are dropped."""
@@ -104,17 +128,18 @@ class Traced:
     def unchecked(self, *arrays: np.ndarray) -> list[Any]:
         """A call that skips `check`, for loops in which no other code can run."""
         key = tuple(map(_layout, arrays))
-        program = self._programs.get(key)
-        if program is None:
-            return self._first_call(key, arrays)
+        plan = self._plans.get(key)
+        if plan is None or plan.crossings:
+            return self._with_real_code(key, plan, arrays)
+        program = plan.last.program
         for position, buffer in program.inputs:
             buffer[...] = arrays[position]
         self._watch.replays += 1
-        self._reason = None
+        self._latest = plan
         try:
-            return program.run()
-        except Deviation:
-            return self._deviate(arrays)
+            return plan.last.finish(program.run())
+        except Deviation as deviation:
+            return self._eagerly(self._run(arrays), str(deviation))
 
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
@@ -124,19 +149,34 @@ class Traced:
         def call(rows: np.ndarray) -> list[Any]:
             if (count := len(rows)) not in keys:
                 keys[count] = tuple([((count, *shape), dtype) for shape, dtype in layout])
-            program = self._programs.get(keys[count])
-            if program is None:
-                return self.unchecked(*(array[rows] for array in arrays))
+            plan = self._plans.get(keys[count])
+            if plan is None or plan.crossings:
+                return self.unchecked(*[array[rows] for array in arrays])
+            program = plan.last.program
             for position, buffer in program.inputs:
                 arrays[position].take(rows, 0, buffer, "clip")
             self._watch.replays += 1
-            self._reason = None
+            self._latest = plan
             try:
-                return program.run()
-            except Deviation:
-                return self._deviate([array[rows] for array in arrays])
+                return plan.last.finish(program.run())
+            except Deviation as deviation:
+                return self._eagerly(self._run([array[rows] for array in arrays]), str(deviation))
 
         return call
+
+    def has_no_islands(self, *arrays: np.ndarray) -> bool:
+        """Whether a call would replay everything, and so may be moved or split. Runs nothing."""
+        key = tuple(map(_layout, arrays))
+        if key not in self._plans and not self._off:
+            self._declines_islands = True
+            try:
+                with self._running():
+                    self._plans.record(key, self._run(arrays))
+            except (_Declined, Untraceable) as failure:
+                self._latest = str(failure)
+            finally:
+                self._declines_islands = False
+        return key in self._plans and not self._plans[key].names
 
     def staged(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, for a function that returns a function of one more tensor.
@@ -145,40 +185,67 @@ class Traced:
         one must draw no random numbers.
         """
         if not self._staged:
-            self._outer, self._staged = self._function, True
+            self._outer, self._staged, self._plans.allows_checks = self._function, True, False
             self._function = lambda *tensors: self._outer(*tensors[:-1])(tensors[-1])
         rerun: Callable[[np.ndarray], list[Any]] | None = None
 
         def call(last: np.ndarray) -> list[Any]:
             nonlocal rerun
-            if rerun is not None:
-                return rerun(last)
-            outputs = self.unchecked(*arrays, last)
-            if self.replayed:
-                rerun = self._programs[tuple(map(_layout, (*arrays, last)))].rerun
-            else:
-                with torch.set_grad_enabled(self._gradients):
+            if rerun is None and self.has_no_islands(*arrays, last):
+                rerun = self._plans[tuple(map(_layout, (*arrays, last)))].last.program.rerun
+                return self.unchecked(*arrays, last)
+            if rerun is None:
+                self._latest = self._off or self._latest
+                with self._running():
                     inner = self._outer(*map(self._tensor, arrays))
                 rerun = lambda last: _arrays(inner(self._tensor(last)))  # noqa: E731
-            return outputs
+            return rerun(last)
 
         return call
 
-    def _first_call(self, key: Hashable, arrays: Sequence[np.ndarray]) -> list[Any]:
-        with self._running():
-            inputs = [self._tensor(array) for array in arrays]
-            self._reason = self._reason_not_to_trace(key)
-            outputs = self._function(*inputs) if self._reason else self._trace(key, inputs)
-        if outputs is None:
-            return self.unchecked(*arrays)
-        return _arrays(outputs)
+    def _with_real_code(self, key: Hashable, plan: Plan | None, arrays: Any) -> list[Any]:
+        run, plans = self._run(arrays), self._plans
+        if self._off:
+            return self._eagerly(run, self._off)
+        # A context manager would cost a tenth of the call.
+        is_usual = not (self._gradients or torch.is_inference_mode_enabled())
+        grad_mode = torch.is_grad_enabled()
+        try:
+            with nullcontext() if is_usual else self._running():
+                torch._C._set_grad_enabled(self._gradients)
+                if plan is None:
+                    plan = plans.record(key, run)
+                else:
+                    plan.cross(run, self._watch.holds)
+            self._watch.replays += 1
+            self._latest = plan
+            return plan.last(run)
+        except (FailedCheck, Untraceable) as failure:
+            reason = str(failure)
+        except Deviation as deviation:
+            reason = str(deviation)
+            plans.give_up(key, deviation)
+        finally:
+            torch._C._set_grad_enabled(grad_mode)
+        return self._eagerly(run, reason)
 
-    def _deviate(self, arrays: Sequence[np.ndarray]) -> list[Any]:
-        self._reason = "a check of its data came out differently"
+    def _eagerly(self, run: Run, reason: str) -> list[Any]:
+        self._latest = reason
         with self._running():
-            outputs = _arrays(self._function(*map(self._tensor, arrays)))
-        self.check()  # The other branch may have changed something.
+            outputs = _arrays(run.again())
+        if not self._watch.holds():  # The real code may have changed something.
+            self._watch.drop()
         return outputs
+
+    def _end(self, cutter: Cutter, outputs: Sequence[Any]) -> Ending:
+        return cutter.ending(outputs, self._shows_ignored, self._staged)
+
+    def _admit(self, island: Island) -> None:
+        if torch.is_grad_enabled() and not self._trains:
+            raise Untraceable(f"{island.reason} must really run, and be differentiated by torch")
+        if self._declines_islands:
+            raise _Declined(f"{island.reason} must really run")
+        add_shortcuts(island, self._watch.ignored)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -187,52 +254,18 @@ class Traced:
         with torch.inference_mode(False), torch.set_grad_enabled(self._gradients), checks:
             yield
 
+    def _run(self, arrays: Sequence[np.ndarray]) -> Run:
+        if self._off or torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                tensors = list(map(self._tensor, arrays))
+            return Run(self._function, tensors, [] if self._off else [x.numpy() for x in tensors])
+        plain = [x if x.flags.carray else x.copy() for x in arrays]
+        return Run(self._function, list(map(torch.from_numpy, plain)), plain)
+
     def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
         if isinstance(array, Tensor):  # already on an accelerator
             return array
         return torch.as_tensor(np.require(array, requirements=["C", "W"]), device=self._device)
-
-    def _reason_not_to_trace(self, key: Hashable) -> str | None:
-        if self._off:
-            return self._off
-        for setback in (self._watch.churn, self._setbacks.get(key)):
-            if setback and setback.wait:
-                setback.wait -= 1
-                return setback.reason
-        known = self._programs.keys() | self._setbacks.keys()
-        return "it has had too many shapes" if len(known - {key}) >= MAX_SHAPES else None
-
-    def _trace(self, key: Hashable, inputs: list[Tensor]) -> Sequence[Any] | None:
-        """Make a program and leave no other mark, or else return one ordinary call's result.
-
-        So the first result of a traceable function is a replay's, the same to the bit as later
-        ones, and the side effects of any other function happen once.
-        """
-        outputs = None
-        try:
-            snapshot = self._watch.current()
-            transcripts = []
-            for _ in range(2):
-                recorder = Recorder(inputs, snapshot.storages, allows_checks=not self._staged)
-                gradients = snapshot.gradients()
-                outputs = recorder.run(self._function, inputs)
-                if not (snapshot.holds() and all(map(is_, gradients, snapshot.gradients()))):
-                    raise Untraceable("it changes Python state")
-                if recorder.failure:
-                    raise recorder.failure
-                values = [recorder.value(x) if isinstance(x, Tensor) else x for x in outputs]
-                transcripts.append(recorder.transcript)
-                if transcripts[0] != transcripts[-1]:
-                    raise Untraceable("it runs differently from call to call")
-                recorder.undo()
-        except Untraceable as failure:
-            self._reason = str(failure)
-            self._setbacks.setdefault(key, Setback()).add(self._reason)
-            return self._function(*inputs) if outputs is None else outputs
-        self._watch.snapshot = snapshot
-        self._programs[key] = Program(recorder.builder, recorder.inputs, values, self._staged)
-        self._setbacks.pop(key, None)
-        return None
 
 
 def _arrays(outputs: Sequence[Any]) -> list[Any]:

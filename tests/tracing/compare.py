@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from pg_plugins.tracing import Traced
+from pg_plugins.tracing import Traced, differentiate
 
 SPECIALS = [np.inf, -np.inf, np.nan, 0.0, -0.0, 1.0, -1.0]
 
@@ -47,7 +47,7 @@ def check(function, calls, watch=(), *, gradients=False, replayed=True):
 def with_gradients(function, parameters=()):
     """`function`'s result, then the gradients of a weighted sum of it, for every float input."""
 
-    def differentiate(*inputs):
+    def with_its_gradients(*inputs):
         inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
         result = function(*inputs)
         if not result.requires_grad:
@@ -57,7 +57,42 @@ def with_gradients(function, parameters=()):
         leaves = [x for x in (*inputs, *parameters) if x.requires_grad]
         return [result, *torch.autograd.grad(result, leaves, weights, materialize_grads=True)]
 
-    return differentiate
+    return with_its_gradients
+
+
+def weighted_sum(result):
+    return (result * torch.linspace(-1, 2, result.numel()).view(result.shape)).sum()
+
+
+def plain_training(network, array):
+    """The network's result, and each parameter's gradient or None, by torch alone."""
+    network.zero_grad()
+    result = network(torch.from_numpy(array.copy()))
+    weighted_sum(result).backward()
+    return [result.detach(), *(p.grad for p in network.parameters())]
+
+
+class Training:
+    """`plain_training`, through a trace that may have islands."""
+
+    def __init__(self, network):
+        def function(x):
+            result = network(x)
+            gradients, rest = differentiate(weighted_sum(result), list(network.parameters()))
+            return [result, rest, *gradients]
+
+        self.network, self.traced = network, Traced(function, [network], trains=True)
+
+    def __call__(self, array):
+        result, rest, *replayed = self.traced(array.copy())
+        self.network.zero_grad()
+        if rest:
+            rest()
+        for parameter, part in zip(self.network.parameters(), replayed, strict=True):
+            if part is not None:
+                real = 0 if parameter.grad is None else parameter.grad
+                parameter.grad = torch.from_numpy(part) + real
+        return [torch.from_numpy(result), *(p.grad for p in self.network.parameters())]
 
 
 def draw(rng, shape, dtype=np.float32, specials=0.0):

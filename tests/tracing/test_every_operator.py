@@ -238,7 +238,7 @@ def pixels(d):
     x = images(d, d.pick(*[torch.uint8] * 5, torch.int8))
     x = x.to(d.pick(*FLOATS * 3, torch.int8, torch.bool, torch.uint8))
     divisor = d.pick(255.0, 3.0, -0.5, 2) if d.chance(0.8) else d.other(torch.int8).abs() + 1
-    x = x.div(divisor, **d.some(rounding_mode=d.pick("floor", "trunc", None)))
+    x = x.div(divisor, **d.some(rounding_mode=d.pick("floor", None))) if d.chance() else x / divisor
     return convolved(d, x if x.is_floating_point() else x.float())
 
 

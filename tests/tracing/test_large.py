@@ -13,6 +13,8 @@ from torch import nn
 from pg_plugins.tracing import Traced, builder, threads_for
 from tests.tracing.compare import batches, check, eager, with_gradients
 
+pytestmark = pytest.mark.usefixtures("as_library_code")
+
 
 class Block(nn.Sequential):
     def forward(self, x):

@@ -10,6 +10,8 @@ from torch import nn
 from pg_plugins.tracing import Traced
 from tests.tracing.compare import assert_same, batches, eager, with_gradients
 
+pytestmark = pytest.mark.usefixtures("as_library_code")
+
 
 class First(nn.Module):
     """The first result of a layer that has several."""

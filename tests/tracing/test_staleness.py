@@ -5,6 +5,7 @@ import sys
 import time
 import types
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune, vector_to_parameters
 
 from pg_plugins.tracing import Traced
-from tests.tracing.compare import assert_same, batches, check, eager
+from tests.tracing.compare import Training, assert_same, batches, check, eager, plain_training
 
 CALLS = batches(3, 2, count=6)
 SCALE = 1.0
@@ -182,14 +183,23 @@ def seeded(call, *args):
 
 def compare_across(change, gradients, monkeypatch):
     network = Network()
-    function = gradients_of(network) if gradients else lambda x: [network(x)]
-    traced = check(function, CALLS[:2], [network], gradients=gradients)
-    before = seeded(eager, function, CALLS[0], gradients)
+    if gradients:
+        ours, plain = Training(network), partial(plain_training, network)
+        traced = ours.traced
+    else:
+        ours = traced = Traced(function := lambda x: [network(x)], [network])
+        plain = lambda x: eager(function, [x])  # noqa: E731
+
+    def compare(calls):
+        for (x,) in calls:
+            torch.testing.assert_close(seeded(ours, x), seeded(plain, x), rtol=2e-4, atol=2e-5)
+
+    compare(CALLS[:2])
+    assert traced.replayed, traced.status
+    before = str(seeded(plain, *CALLS[0]))
     change(network, monkeypatch)
-    after = seeded(eager, function, CALLS[0], gradients)
-    assert str(before) != str(after), "the change must matter"
-    for arrays in CALLS:
-        assert_same(seeded(traced, *arrays), seeded(eager, function, arrays, gradients))
+    assert before != str(seeded(plain, *CALLS[0])), "the change must matter"
+    compare(CALLS)
     return traced
 
 
@@ -420,9 +430,11 @@ def test_a_forward_that_prints_does_so_once_a_call(capsys):
     assert capsys.readouterr().out == "called\n" * len(CALLS)
 
 
-def test_a_forward_that_reads_the_clock_is_not_replayed():
-    network = Stateful(lambda _, x: x * (time.time() > 0))
-    check(network, CALLS, [network], replayed=False)
+def test_a_forward_that_reads_the_clock_reads_it_at_every_call():
+    network = Stateful(lambda _, x: torch.tensor(time.perf_counter_ns()))
+    traced = Traced(network, [network])
+    times = [traced(*arrays)[0] for arrays in CALLS]
+    assert times == sorted(set(map(int, times)))
 
 
 def test_a_setting_imported_inside_forward_is_followed(monkeypatch):

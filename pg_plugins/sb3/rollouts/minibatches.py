@@ -12,6 +12,7 @@ from pg_plugins.optim.stats import Stats
 from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policies.context import ACTION_MASK
 from pg_plugins.sb3.rollouts.images import in_pieces, piece_size
+from pg_plugins.sb3.rollouts.on_device import DeviceRollout
 from pg_plugins.sb3.rollouts.rollout import MASK, Arrays, Rollout, padded_size
 
 _MAX_UPLOAD_BYTES = 2**30  # A larger rollout goes to an accelerator one minibatch at a time.
@@ -27,18 +28,19 @@ class Minibatches:
         self._step, self._rollout, self._batch_size = step, rollout, batch_size
         self._data = rollout.rows()
         count = batch_size or len(self._data["action"])
-        self._large = piece_size(self._data.values(), count) is not None
+        self._large = rollout.is_private and piece_size(self._data.values(), count) is not None
         if step.device.type != "cpu":
             fits = sum(x.nbytes for x in self._data.values()) <= _MAX_UPLOAD_BYTES
             self._data |= {k: on_device(x, step.device) for k, x in self._data.items() if fits}  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Stats]:
         rollout, step, data = self._rollout, self._step, self._data
-        if not (is_stock(rollout.buffer, "get") and is_stock(rollout.buffer, "_get_samples")):
+        if not is_stock(rollout.buffer, "get", "_get_samples", "to_torch", "swap_and_flatten"):
             yield from map(step.gradient, self._from_custom_buffer())
-        elif self._batch_size is None and rollout.mask is None:
-            pieces = self._large and in_pieces(step.loss_module, data, rollout.counted())
-            yield step.over_pieces(pieces) if pieces else step.gradient(data)
+        elif (
+            self._batch_size is None and rollout.mask is None and isinstance(rollout, DeviceRollout)
+        ):
+            yield step.gradient(data)
         else:
             rows, gradient = rollout.shuffled_rows(), step.over_rows(data)
             size = self._batch_size or len(rows)

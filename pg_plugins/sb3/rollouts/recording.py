@@ -13,8 +13,9 @@ from pg_plugins.sb3.inspection import is_stock
 from pg_plugins.sb3.policy_calls import Given, Observation, PolicyCalls
 from pg_plugins.sb3.predicting import as_batch
 from pg_plugins.sb3.rollouts.carrying import Carrying
+from pg_plugins.sb3.rollouts.evaluation import LaterEvaluation
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
-from pg_plugins.sb3.rollouts.rollout import Rollout, flat
+from pg_plugins.sb3.rollouts.rollout import Rollout
 
 if TYPE_CHECKING:
     from pg_plugins.sb3.collecting import Collecting
@@ -28,7 +29,6 @@ class Recording:
         self,
         model: "Collecting",
         buffer: RolloutBuffer,
-        calls: PolicyCalls,
         horizon: FixedSteps,
         carrying: Carrying | None,
     ) -> None:
@@ -40,11 +40,31 @@ class Recording:
         self._transitions: np.ndarray | None = None
         self._unsquashed: list[np.ndarray] = []
         self._rollout = Rollout(buffer)
+        self._later: LaterEvaluation | None = None
+
+    def plan_evaluation(self, calls: PolicyCalls, keeps_weights: bool) -> LaterEvaluation | None:
+        """What will compute the values and log-probabilities at the end, if nothing could tell."""
+        buffer, model = self.buffer, self._model
+        few = self._n_envs <= _MAX_ENVS_EVALUATED_LATER and not self._horizon.varies
+        if not (few and self._stock_add and calls.row_wise and calls.is_small):
+            return None
         exact = buffer.actions.dtype in _PLAIN_FLOATS or type(model.action_space) is not spaces.Box
-        few = self._n_envs <= _MAX_ENVS_EVALUATED_LATER and not horizon.varies
-        self.evaluates_later = (
-            calls.row_wise and calls.is_small and self._stock_add and exact and few
-        )
+        for stored, seen in zip(
+            *map(calls.parts, (buffer.observations, model._last_obs)), strict=True
+        ):
+            exact &= stored.dtype in (seen.dtype, *_PLAIN_FLOATS)
+        masks = self._carrying.masks if self._carrying else None
+        later = LaterEvaluation(calls, buffer, masks, keeps_weights)
+        self._later = later if exact and later.is_possible() else None
+        return self._later
+
+    def catch_up(self, unsquashed: np.ndarray | None) -> None:
+        """The env has changed the policy in the latest step. Evaluate all up to that one now."""
+        buffer, later, self._later = self.buffer, self._later, None
+        assert later is not None
+        self._store_observation()
+        steps = [*self._unsquashed, *([] if unsquashed is None else [unsquashed])]
+        buffer.values[...], buffer.log_probs[...] = later.results(steps)
 
     def count(self, dones: np.ndarray) -> int:
         """How many transitions the latest step made."""
@@ -108,11 +128,7 @@ class Recording:
             step: Any = model._last_obs, actions, rewards, model._last_episode_starts, *evaluation
             buffer.add(*step, **self._carrying.for_buffer(buffer) if self._carrying else {})
             return
-        if self._is_dict:
-            for key, rows in buffer.observations.items():  # type: ignore[attr-defined]
-                rows[at] = model._last_obs[key].reshape(rows.shape[1:])
-        else:
-            buffer.observations[at] = model._last_obs.reshape(buffer.observations.shape[1:])
+        self._store_observation()
         buffer.actions[at] = actions.reshape(self._n_envs, -1)
         buffer.rewards[at] = rewards
         buffer.episode_starts[at] = model._last_episode_starts
@@ -124,7 +140,15 @@ class Recording:
         buffer.pos = at + 1
         buffer.full = buffer.pos == buffer.buffer_size
 
-    def finish(self, calls: PolicyCalls, has_values: bool, last_inputs: Given) -> Rollout:
+    def _store_observation(self) -> None:
+        buffer, observation = self.buffer, self._model._last_obs
+        if self._is_dict:
+            for key, rows in buffer.observations.items():  # type: ignore[attr-defined]
+                rows[buffer.pos] = observation[key].reshape(rows.shape[1:])
+        else:
+            buffer.observations[buffer.pos] = observation.reshape(buffer.observations.shape[1:])
+
+    def finish(self, has_values: bool, last_inputs: Given) -> Rollout:
         buffer = self.buffer
         self._horizon.finish(buffer)
         if self._carrying:
@@ -135,8 +159,9 @@ class Recording:
             buffer.rewards[~rollout.mask] = 0
         if self._unsquashed:
             rollout.extras["unsquashed_action"] = np.stack(self._unsquashed)
-        if self.evaluates_later:
-            self._evaluate(calls, rollout, has_values)
+            rollout.squashed = buffer.actions.copy()
+        if self._later and (not has_values or self._later.is_possible()):
+            self._keep(self._later.results(self._unsquashed), has_values)
         self._require_finite(value=buffer.values, reward=buffer.rewards, log_prob=buffer.log_probs)
         return rollout
 
@@ -153,13 +178,9 @@ class Recording:
                 step, env = np.argwhere(~np.isfinite(array))[0]
                 raise not_finite(name, env, self._first_step + (step + 1) * self._n_envs)
 
-    def _evaluate(self, calls: PolicyCalls, rollout: Rollout, has_values: bool) -> None:
+    def _keep(self, results: Sequence[np.ndarray], has_values: bool) -> None:
         buffer = self.buffer
-        seen = *calls.parts(buffer.observations), *rollout.context().values()
-        inputs = (*seen, buffer.actions, *rollout.extras.values())
-        results = calls.evaluate(*map(flat, inputs))
         for stored, result in zip((buffer.values, buffer.log_probs), results, strict=True):
-            result = result.reshape(stored.shape)
             # The two ways differ in rounding, and a callback that only watches must not change
             # the run. So a step keeps its own number only where a callback has changed something.
             if has_values:

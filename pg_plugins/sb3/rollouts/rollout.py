@@ -36,6 +36,8 @@ class Rollout:
     # What the critic was given for those states, and for the ones after the last step.
     final_inputs: dict[tuple[int, int], Sequence[np.ndarray]] = field(default_factory=dict)
     last_inputs: Sequence[np.ndarray] = ()
+    is_private: bool = True  # whether only library code sees it, so that it may go in pieces
+    squashed: np.ndarray | None = None  # the actions that "unsquashed_action" stands for
     observed: bool = False  # whether the observation normaliser has seen it
 
     def __post_init__(self) -> None:
@@ -78,6 +80,9 @@ class Rollout:
         arrays = self.observations() | self.context()
         for name, key in BUFFER_KEYS.items():
             arrays[key] = self._by_step(getattr(self.buffer, name), name != "actions")
+        if self.squashed is not None and not np.array_equal(self.squashed, arrays["action"]):
+            self.squashed = None  # A callback has edited them.
+            del self.extras["unsquashed_action"]
         return {key: flat(array) for key, array in (arrays | self.extras).items()}
 
     def masked_rows(self) -> Arrays:

@@ -1,0 +1,46 @@
+"""Puts a flat gradient in the parameters' `.grad`, as if `backward` had made new tensors."""
+
+from collections.abc import Sequence
+from operator import attrgetter, is_
+from sys import getrefcount
+
+import torch
+from torch import Tensor
+
+from pg_plugins.optim.flat import Used, views
+
+_gradient_of = attrgetter("grad")
+
+
+class ShownGradient:
+    """New tensors take as long as a small update, so the old ones serve until a user keeps one."""
+
+    def __init__(self, parameters: Sequence[Tensor], gradient: Tensor) -> None:
+        self._parameters, self._gradient = parameters, gradient
+        self._views: list[Tensor | None] = []
+        self._used: Used | None = None
+
+    def show(self, used: Used) -> None:
+        in_place = used == self._used and all(
+            map(is_, map(_gradient_of, self._parameters), self._views)
+        )
+        if in_place and self._count_holders() == self._holders:
+            self._copy.copy_(self._gradient)
+            return
+        self._set_new_tensors(used)
+        self._holders = self._count_holders()
+
+    def _set_new_tensors(self, used: Used) -> None:
+        self._copy = self._gradient.clone()
+        parts = zip(self._parameters, views(self._copy, self._parameters), used, strict=True)
+        for parameter, view, is_used in parts:
+            parameter.grad = view.to(parameter.dtype) if is_used else None
+        self._views = list(map(_gradient_of, self._parameters))
+        all_views = all(x is None or x.dtype == self._copy.dtype for x in self._views)
+        self._used = used if all_views else None
+
+    def _count_holders(self) -> int:
+        """The references to the tensors themselves, and the other tensors on their memory."""
+        shown = [view for view in self._views if view is not None]
+        memory = self._copy.untyped_storage()._cdata
+        return sum(map(getrefcount, shown)) + torch._C._storage_Use_Count(memory)

@@ -1,0 +1,71 @@
+"""Which code is known, and so may be replayed. All other code is foreign, and really runs.
+
+Known code is the libraries'. What it does depends only on its arguments, on the attributes of its
+objects and on what its names stand for, so a guard can tell when a recording of it is out of date.
+"""
+
+import gc
+from functools import lru_cache, partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch._C._dynamo.guards import dict_version
+
+_LIBRARIES = {"gymnasium", "numpy", "pg_plugins", "sb3_contrib", "stable_baselines3"}
+_LIBRARIES |= {"tensordict", "torch", "torchrl"}
+# What those libraries use to hold themselves together.
+_PLUMBING = {"_collections_abc", "_weakrefset", "abc", "builtins", "collections", "contextlib"}
+_PLUMBING |= {"copy", "copyreg", "dataclasses", "enum", "functools", "inspect", "namedtuple"}
+_PLUMBING |= {"os", "packaging", "pyvers", "re", "reprlib", "threading", "types", "typing"}
+_PLUMBING |= {"typing_extensions", "warnings", "weakref", "_py_warnings", "linecache", "logging"}
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+@lru_cache(4096)
+def is_known_module(module_name: str | None) -> bool:
+    package = (module_name or "").partition(".")[0]
+    return package in _LIBRARIES or package in _PLUMBING or package.startswith("namedtuple_")
+
+
+def is_foreign(function: Any) -> bool:
+    """Whether this is a function or method from outside the libraries, or wraps one.
+
+    Its globals tell where it was written. Its `__module__` may be borrowed from what it wraps.
+    """
+    if isinstance(function, MethodType | staticmethod | classmethod):
+        return is_foreign(function.__func__)
+    if isinstance(function, partial):
+        return is_foreign(function.func)
+    if not isinstance(function, FunctionType):
+        return False
+    known = is_known_module(function.__globals__.get("__name__"))
+    return not known or is_foreign(vars(function).get("__wrapped__"))
+
+
+def is_known(function: Any) -> bool:
+    """Whether this is a library's own Python function or method. A mock is neither of the two."""
+    plain = function.__func__ if type(function) is MethodType else function
+    return type(plain) is FunctionType and not _is_foreign_function(plain)
+
+
+_is_foreign_function = lru_cache(1024)(is_foreign)
+
+
+def foreign_methods(instance: Any) -> set[str]:
+    """The names under which a subclass, a patch or an attribute gives `instance` foreign code."""
+    own = {name for name, value in vars(instance).items() if callable(value) and is_foreign(value)}
+    bases = type(instance).__mro__
+    return own.union(*(_foreign_members(x, dict_version(members_of(x))) for x in bases[:-1]))
+
+
+def members_of(kind: type) -> dict[str, Any]:
+    """The dict behind the read-only view that `vars` gives."""
+    return gc.get_referents(vars(kind))[0]
+
+
+@lru_cache(1024)
+def _foreign_members(kind: type, version: int) -> set[str]:
+    return {name for name, member in vars(kind).items() if is_foreign(member)}

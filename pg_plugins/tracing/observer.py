@@ -1,0 +1,84 @@
+"""Sees every Python function that runs during a recording."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from pg_plugins.tracing.errors import NeedsIsland, Untraceable
+from pg_plugins.tracing.known import is_known_module
+
+# These call the traced function itself, which its caller vouches for, helpers and all.
+_CALLERS = ("pg_plugins.tracing.recording", "pg_plugins.tracing.traced")
+_CALLS_ANY_MODULE = nn.Module._wrapped_call_impl.__code__  # an island too
+
+
+class Observer:
+    """Calls `on_foreign` when library code is about to run foreign code.
+
+    Attributes:
+        code: The known functions that ran, each with its globals.
+        owners: The objects whose known methods ran, by id.
+        own_code: The traced function and its helpers, if they are not known code.
+    """
+
+    def __init__(self, on_foreign: Callable[[Untraceable, FrameType], None]) -> None:
+        self.code: dict[CodeType, dict[str, Any]] = {}
+        self.owners: dict[int, Any] = {}
+        self.own_code: set[CodeType] = set()
+        self._on_foreign = on_foreign
+        self._import: FrameType | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # A finaliser that the garbage collector happened to run would look like foreign code.
+        previous, collects = sys.getprofile(), gc.isenabled()
+        gc.disable()
+        sys.setprofile(self._see)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous if callable(previous) else None)
+            if not (previous is None or callable(previous)):
+                previous.enable()  # cProfile's
+            if collects:
+                gc.enable()
+
+    def _see(self, frame: FrameType, event: str, _: Any) -> None:
+        if self._import is not None:
+            if event == "return" and frame is self._import:
+                self._import = None
+        elif event == "call":
+            code, home = frame.f_code, _home(frame)
+            if home.startswith(("importlib._bootstrap", "_frozen_importlib")):
+                self._import = frame
+            elif is_known_module(home):
+                self._note(frame, home)
+            elif (caller := _home(frame.f_back)) in _CALLERS or not is_known_module(caller):
+                self.own_code.add(code)
+            else:
+                self._on_foreign(NeedsIsland(f"it calls {code.co_qualname}"), frame)
+
+    def _note(self, frame: FrameType, home: str) -> None:
+        code = frame.f_code
+        if home.startswith("pg_plugins.tracing"):
+            return
+        if home == "torch.random":
+            self._on_foreign(NeedsIsland("it sets torch's generator"), frame)
+        self.code[code] = frame.f_globals
+        if code is not _CALLS_ANY_MODULE and (owner := owner_of(frame)) is not None:
+            self.owners[id(owner)] = owner
+
+
+def owner_of(frame: FrameType) -> Any:
+    """The object or class whose method this is a call of, or None."""
+    name = frame.f_code.co_varnames[:1]
+    return frame.f_locals.get(name[0]) if name in (("self",), ("cls",)) else None
+
+
+def _home(frame: FrameType | None) -> str:
+    return (frame and frame.f_globals.get("__name__")) or ""

@@ -1,0 +1,73 @@
+"""Attributes that stand in front of some objects' methods for a while, in one thread."""
+
+from collections.abc import Callable, Iterable
+from inspect import getattr_static
+from threading import get_ident
+from typing import Any
+
+from pg_plugins.tracing.islands import CALL
+
+_MISSING = object()
+Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Patch:
+    """While it is on, a call of `owner`'s `method` goes to `handler(args, kwargs)`."""
+
+    def __init__(self, owner: Any, method: str, handler: Handler) -> None:
+        # Torch looks for this attribute first, where `compile` has replaced a module's call.
+        self._name = "_compiled_call_impl" if method == CALL else method
+        self._owner, self._handler = owner, handler
+        self._hidden: Any = _MISSING
+        self._thread = 0
+        self.calls = 0  # since it was last put on
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() == self._thread:
+            self.calls += 1
+            return self._handler(args, kwargs)
+        return self.original()(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return getattr, (self._owner, self._name)  # A copy of the owner gets its own method.
+
+    def original(self) -> Callable[..., Any]:
+        if self._hidden is not _MISSING and self._hidden is not None:
+            return self._hidden
+        name = "_call_impl" if self._name == "_compiled_call_impl" else self._name
+        return getattr_static(type(self._owner), name).__get__(self._owner, type(self._owner))
+
+    def on(self) -> None:
+        attributes = self._owner.__dict__
+        self._hidden, self._thread = attributes.get(self._name, _MISSING), get_ident()
+        attributes[self._name], self.calls = self, 0
+
+    def off(self) -> None:
+        attributes, self._thread = self._owner.__dict__, 0
+        if attributes.get(self._name) is self:
+            if self._hidden is _MISSING:
+                del attributes[self._name]
+            else:
+                attributes[self._name] = self._hidden
+
+
+class Patches:
+    """A block in which all of them are on."""
+
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self._patches = list(patches)
+
+    def __enter__(self) -> None:
+        for patch in self._patches:
+            patch.on()
+
+    def __exit__(self, *_: Any) -> None:
+        for patch in self._patches:
+            patch.off()
+
+    def without(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.__exit__()
+        try:
+            return function(*args)
+        finally:
+            self.__enter__()
