@@ -106,7 +106,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                 calls.check()
                 obs_tensor = obs_as_tensor(self._last_obs, self.device)
             given = carrying.step() if carrying else ()
-            actions, unsquashed, *evaluation = calls.act(self._last_obs, given, with_values)
+            actions, unsquashed, *evaluation = calls.act(self._last_obs, given, with_values, watched)
             if carrying:
                 evaluation, action_masks = carrying.keep_memory(evaluation), carrying.masks
             if watched:

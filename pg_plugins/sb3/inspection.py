@@ -97,7 +97,8 @@ def set_mode(policy: policies.BasePolicy, training: bool) -> None:
             continue
         if type(module).train is not _TRAIN or "train" in (state := module.__dict__):
             return policy.set_training_mode(training)
-        state["training"] = training
+        if state["training"] is not training:
+            state["training"] = training
         modules += state["_modules"].values()
     if not is_stock(policy, "set_training_mode"):
         policy.set_training_mode(training)

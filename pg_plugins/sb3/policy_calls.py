@@ -60,6 +60,7 @@ class PolicyCalls:
         traced = partial(Traced, ignored=SCRATCH, device=policy.device, enabled=trace)
         self.forward = self.latest = traced(self._forward, [policy], shows_ignored=True)
         self._act = self.forward.alongside(self._action_alone)
+        self._unseen = self.forward.alongside(self._forward)
         self._values = self.forward.alongside(self._value)
         self._evaluate = self.forward.alongside(self._evaluation)
         predicting = partial(traced, shows_ignored=True, prepare=partial(set_mode, policy, False))
@@ -75,9 +76,12 @@ class PolicyCalls:
         if not self.forward.check():
             self._inspect()
 
-    def act(self, observation: Observation, given: Given, with_values: bool) -> list[Any]:
-        """Actions, their unsquashed forms or None; then values, log-probabilities and memory."""
-        traced = self.latest = self.forward if with_values else self._act
+    def act(self, observation: Observation, given: Given, with_values: bool, watched: bool) -> list[Any]:
+        """Actions, their unsquashed forms or None; then values, log-probabilities and memory.
+
+        If it is `watched`, the policy is left with its distribution.
+        """
+        traced = self.latest = self.forward if watched else self._unseen if with_values else self._act
         with self.lock:
             return self._with_noise(traced.unchecked, observation, self._keys, given)
 

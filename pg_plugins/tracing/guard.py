@@ -21,8 +21,9 @@ from pg_plugins.tracing.builder import storage
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.islands import hook_tables
 from pg_plugins.tracing.known import is_known_module, is_library, members_of
-from pg_plugins.tracing.namespaces import Attributes, Definitions, Entries
+from pg_plugins.tracing.namespaces import Entries, QuietDicts
 from pg_plugins.tracing.observer import Observer
+from pg_plugins.tracing.patches import has_patch
 from pg_plugins.tracing.survey import (
     Container,
     Slot,
@@ -58,6 +59,7 @@ class Guard:
 
     def __init__(self, roots: Iterable[Any], gradients: bool, ignored: Collection[str]) -> None:
         self._roots, self._gradients, self._ignored = roots, gradients, {*ignored}
+        self._patched = [x for x in roots if isinstance(x, nn.Module) and has_patch(x)]
         self._names = {"training", *_SPECIAL_METHODS}
         self._own_names: set[str] = set()  # those in the traced function, if it is not known code
         self._owners: set[int] = set()
@@ -84,7 +86,7 @@ class Guard:
     def require_unaffected(self, changed: Iterable[Slot]) -> None:
         """Raises `Untraceable` if what islands have `changed` makes a recording out of date."""
         names = {id(entries.namespace): entries.names for entries in self._entries}
-        whole = set(map(id, self._containers + self._empty))
+        whole = set(map(id, self._containers))
         whole -= {id(table) for module in self._islands.values() for table in hook_tables(module)}
         if self._read - self._memory.keys() or any(
             id(container) in whole or key in names.get(id(container), ())
@@ -95,13 +97,12 @@ class Guard:
     def holds(self) -> bool:
         try:
             return (
-                self._attributes.hold()
-                and self._containers == self._copies
-                and not any(self._empty)
-                and list(map(type, self._modules)) == self._kinds
+                self._quiet.hold()
                 and list(map(call, self._probes)) == self._readings
+                and list(map(type, self._modules)) == self._kinds
+                and all(map(Entries.hold, self._busy))
+                and self._sequences == self._copies
                 and all(map(is_, map(call, self._getters), self._objects))
-                and self._definitions.hold()
             )
         except (RuntimeError, ValueError):  # comparing a replaced tensor or array with the old one
             return False
@@ -109,8 +110,7 @@ class Guard:
     def _take(self) -> None:
         self._entries: list[Entries] = []
         self._modules: list[nn.Module] = []
-        self._empty: list[Any] = []  # containers that must stay empty,
-        self._containers: list[Any] = []  # ones that must stay equal,
+        self._containers: list[Any] = []  # containers that must stay equal,
         self._getters: list[Callable[[], Any]] = []  # calls that must give the same object,
         self._probes: list[Callable[[], Any]] = [  # and ones that must give an equal one
             *(*MODES, torch._C._len_torch_function_stack, torch.get_default_dtype),
@@ -130,11 +130,17 @@ class Guard:
                 self._probes.append(item.tobytes)
             elif self._was_read(item):
                 self._tensor(item)
-        self._attributes = Attributes(self._entries)
+        # Other code writes to these dicts at every call, and must not disturb the quiet ones.
+        busy = {id(vars(x)) for x in (*self._islands.values(), *self._patched)}
+        busy |= {id(x.namespace) for x in self._entries if self._ignored & x.namespace.keys()}
+        self._busy = [x for x in self._entries if id(x.namespace) in busy]
         names = self._names - {"_validate_args"}  # which every recording turns off for a while
-        self._definitions = Definitions([Entries(x, names) for x in self._namespaces.values()])
+        quiet = [x for x in self._entries if id(x.namespace) not in busy]
+        quiet += [Entries(namespace, names) for namespace in self._namespaces.values()]
+        self._quiet = QuietDicts(quiet, [x for x in self._containers if isinstance(x, dict)])
+        self._sequences = [x for x in self._containers if not isinstance(x, dict)]
+        self._copies = [container.copy() for container in self._sequences]
         self._kinds = list(map(type, self._modules))
-        self._copies = [container.copy() for container in self._containers]
         self._objects = list(map(call, self._getters))
         self._readings = list(map(call, self._probes))
 
@@ -167,7 +173,7 @@ class Guard:
         return isinstance(item, Tensor) and has_memory(item) and storage(item) in self._read
 
     def _container(self, container: Any) -> None:
-        (self._containers if container else self._empty).append(container)
+        self._containers.append(container)
         if not isinstance(container, set):
             self._watch_lone_numbers(container)
 

@@ -1,6 +1,6 @@
 """Which calls are islands: opaque steps of a program, in which the foreign code really runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any
@@ -35,9 +35,6 @@ class Island:
     @property
     def key(self) -> Key:
         return id(self.owner), self.method
-
-    def function(self) -> Callable[..., Any]:
-        return getattr(self.owner, self.method)
 
 
 class Islands:

@@ -1,9 +1,13 @@
 """Quick checks that chosen names in some dicts still stand for what they did."""
 
 from collections.abc import Sequence, Set
+from itertools import count
 from typing import Any
 
 from torch._C._dynamo.guards import dict_version
+
+_TICKS = count()
+_CLOCKS: tuple[dict[None, int], ...] = ({}, {})
 
 
 class Entries:
@@ -20,50 +24,40 @@ class Entries:
         return values == self._values and self._absent.isdisjoint(self.namespace)
 
 
-class Attributes:
-    """The entries of small dicts, such as those that hold an object's attributes.
+class QuietDicts:
+    """Dicts that seldom change: some `entries`, and others that must stay as they are `whole`.
 
-    Comparing a whole dict with a copy is quickest. Once other code is seen to keep its own state
-    in one, that one is checked by name.
+    Usually one look at `changes_so_far` is enough for all of them.
     """
 
-    def __init__(self, entries: Sequence[Entries]) -> None:
-        self._by_name: list[Entries] = []
-        self._compare_whole(entries)
-
-    def hold(self) -> bool:
-        if not _equal(self._dicts, self._copies):
-            if not all(map(Entries.hold, self._whole)):
-                return False
-            pairs = zip(self._whole, self._copies, strict=True)
-            self._by_name += [x for x, copy in pairs if not _equal([x.namespace], [copy])]
-            self._compare_whole([x for x in self._whole if x not in self._by_name])
-        return all(map(Entries.hold, self._by_name))
-
-    def _compare_whole(self, entries: Sequence[Entries]) -> None:
-        self._whole, self._dicts = entries, [each.namespace for each in entries]
-        self._copies = [namespace.copy() for namespace in self._dicts]
-
-
-class Definitions:
-    """The entries of large dicts that seldom change: those of Python modules and of classes."""
-
-    def __init__(self, entries: Sequence[Entries]) -> None:
+    def __init__(self, entries: Sequence[Entries], whole: Sequence[dict[Any, Any]]) -> None:
         self._entries, self._dicts = entries, [each.namespace for each in entries]
-        self._versions = list(map(dict_version, self._dicts))
+        self._empty, self._whole = [x for x in whole if not x], [x for x in whole if x]
+        self._copies = [x.copy() for x in self._whole]
+        self._versions = list(map(dict_version, [*self._dicts, *whole]))[: len(entries)]
+        self._seen = changes_so_far()
 
     def hold(self) -> bool:
+        if (now := changes_so_far()) == self._seen:
+            return True
         versions = list(map(dict_version, self._dicts))
         if versions != self._versions:
             compared = zip(self._entries, versions, self._versions, strict=True)
-            if not all(entries.hold() for entries, now, before in compared if now != before):
+            if not all(entries.hold() for entries, new, old in compared if new != old):
                 return False
-            self._versions = versions
+        if any(self._empty) or self._whole != self._copies:
+            return False
+        self._versions, self._seen = versions, now
         return True
 
 
-def _equal(some: list[Any], others: list[Any]) -> bool:
-    try:
-        return some == others
-    except Exception:  # A user's new value, such as an array, may refuse to be compared.
-        return False
+def changes_so_far() -> int:
+    """A number that moves whenever any dict changes whose version has ever been asked for.
+
+    Torch numbers the changes to all those dicts in one series, so this makes a change of its own
+    and subtracts those that it has made. With two clocks, separate series would move it too.
+    """
+    tick = next(_TICKS)
+    clock = _CLOCKS[tick & 1]
+    clock[None] = tick
+    return dict_version(clock) - tick

@@ -71,3 +71,7 @@ class Patches:
             return function(*args)
         finally:
             self.__enter__()
+
+
+def has_patch(owner: Any) -> bool:
+    return any(isinstance(value, Patch) for value in vars(owner).values())

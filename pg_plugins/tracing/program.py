@@ -59,6 +59,10 @@ class Program:
         self._context.run(np.seterr, all="ignore")
         self._run = _run_on_one_blas_thread if any(map(_wakes_blas_threads, steps)) else _run
 
+    def __bool__(self) -> bool:
+        """Whether running it does anything."""
+        return bool(self.inputs or self._calls or self._outputs)
+
     def run(self) -> list[Any]:
         return self._context.run(self._run, self._calls, self._outputs)
 

@@ -70,7 +70,7 @@ class Run:
             if not (visits and visits[0].island.key == island.key):
                 if stand_ins is not None:
                     raise Reached(args, kwargs, settings_since(settings))
-                return patches.without(lambda: island.function()(*args, **kwargs))
+                return patches.without(lambda: getattr(island.owner, island.method)(*args, **kwargs))
             visit, tensors = visits.popleft(), list[Tensor]()
             flatten((args, kwargs, settings_since(settings)), tensors)
             outputs = (

@@ -55,7 +55,7 @@ class Stage:
     def __call__(self, run: Run) -> tuple[Any, list[Tensor]]:
         """What it hands on, and the tensors in that."""
         run.effects.append(self.effects.now() if self.effects else self.effects)
-        made = list(map(torch.from_numpy, self.program(run.arrays)))
+        made = list(map(torch.from_numpy, self.program(run.arrays))) if self.program else []
         self.calls += 1
         if derivative := self.derivative:
             count = len(derivative.reached)
@@ -65,8 +65,8 @@ class Stage:
         pool = [*made, *run.tensors, *self.fixed, *views]
         tensors = [pool[n] for n in self.order]
         handed, values = self.build(iter(tensors))
-        for (holder, name), value in zip(self.slots, values, strict=True):
-            holder[name] = value
+        for n, (holder, name) in enumerate(self.slots):
+            holder[name] = values[n]
         return handed, tensors
 
     def gradients(self, weights: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -35,9 +35,10 @@ class Survey:
         self.storages = {storage(x): x.untyped_storage() for x in self.tensors.values()}
         namespaces = list(map(vars, self.objects.values()))
         plain = [x for x in self.objects.values() if not isinstance(x, nn.Module)]
-        holders = [vars(x) for x in plain if {*vars(x), *library_names(type(x))} & {*ignored}]
         self.scratch: list[Slot] = [
-            (holder, name) for holder in holders for name in sorted(ignored)
+            (vars(x), name)
+            for x in plain
+            for name in sorted({*vars(x), *library_names(type(x))}.intersection(ignored))
         ]
         self._containers = [x for x in items if isinstance(x, Container)] + namespaces
         self._leaves = [x for x in self.tensors.values() if x.is_leaf]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,7 @@ def flatten(tree: Any, tensors: list[Tensor]) -> Shape:
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return Tensor
-    if kind in _PLAIN:
+    if kind in _PLAIN or isinstance(tree, Enum):
         return None, tree, kind
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         return kind, tuple([flatten(item, tensors) for item in tree])
@@ -67,6 +68,8 @@ def builder(shape: Any) -> Build:
         item = shape.item if isinstance(shape, Opaque) else shape[1]
         return lambda _: item
     kind, parts, *more = shape
+    if not parts:
+        return lambda _: kind()
     builders = list(map(builder, parts))
     if kind is dict:
         return lambda tensors: dict(zip(more[0], [build(tensors) for build in builders]))  # noqa: B905

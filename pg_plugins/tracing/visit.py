@@ -1,6 +1,7 @@
 """One real call of an island, and what it did that the code around it can notice."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from operator import is_
 from typing import Any
 
@@ -13,6 +14,7 @@ from pg_plugins.tracing.survey import Slot
 from pg_plugins.tracing.trees import builder, flatten, opaque_items
 
 Copies = Sequence[tuple[int, Tensor, np.ndarray | None]]
+_TABLES = {dict, TensorDict}  # arguments in which an island may set entries
 _SMALL = 2**16  # bytes, below which a copy is the quickest way to compare
 
 
@@ -30,6 +32,11 @@ class Visit:
         outcome: All the rest of those, or the error that it raised.
     """
 
+    edits: dict[int, Tensor] = {}  # noqa: RUF012 (Most visits keep these defaults.)
+    hooks_a_copy = False
+    _left: dict[int, Any] = {}  # noqa: RUF012
+    _returned: int | None = None  # which of the tables the result is
+
     def __init__(
         self,
         island: Island,
@@ -40,36 +47,28 @@ class Visit:
         handed: Sequence[Slot],
     ) -> None:
         self.island, self._scratch = island, scratch
-        self.outputs: list[Tensor] = []
-        tables = _tables(args, kwargs)
+        tables = [x for x in (*args, *kwargs.values()) if type(x) in _TABLES]
         entries = list(map(_entries, tables))
-        before = [holder.get(name) for holder, name in scratch]
+        before = list(starmap(dict.get, scratch))
         versions = [tensor._version for _, tensor, _ in copies]
         try:
             with island.shortcuts:
-                result = island.function()(*args, **kwargs)
+                result = getattr(island.owner, island.method)(*args, **kwargs)
         except Exception as error:
             self.outcome: Any = error
             return
 
-        self._returned = None  # which of the tables the result is
-        changes: list[Any] = []
-        for n, table in enumerate(tables):
-            changes.append(_changes(table, entries[n]))
-            if table is result:
-                self._returned, result = n, None
-        self.edits = edits = {}
-        self._tracked, self.hooks_a_copy = [], False
-        for (n, tensor, array), version in zip(copies, versions, strict=True):
-            if tensor._version != version:
-                self._tracked.append(n)
-            if array is None or tensor._version != version or _differs(tensor, array):
-                edits[n] = tensor
-            self.hooks_a_copy |= bool(tensor._backward_hooks) or tensor.retains_grad
-        after = [holder.get(name) for holder, name in scratch]
-        is_same = not handed and all(map(is_, before, after))
-        left = {} if is_same else self._left(before, after, handed)
-        self._parts = (result, changes, edits, left) if tables or edits or left else (result,)
+        if handed or not all(map(is_, before, starmap(dict.get, scratch))):
+            self._note_scratch(before, handed)
+        if copies:
+            self._note_edits(copies, versions)
+        if tables:
+            self._returned = next((n for n, x in enumerate(tables) if x is result), None)
+            result = result if self._returned is None else None
+        self._parts = (result,)
+        if tables or self.edits or self._left:
+            self._parts += list(map(_changes, tables, entries)), self.edits, self._left
+        self.outputs: list[Tensor] = []
         self.outcome = flatten(self._parts, self.outputs), self._returned, self.hooks_a_copy
 
     def deliver(self, args: Any, kwargs: Any, tensors: list[Tensor], outputs: list[Tensor]) -> Any:
@@ -88,7 +87,7 @@ class Visit:
         for n, value in left.items():
             holder, name = self._scratch[n]
             holder[name] = self._left_whole.get(n, value)
-        tables = _tables(args, kwargs)
+        tables = [x for x in (*args, *kwargs.values()) if type(x) in _TABLES]
         for table, (removed, changed) in zip(tables, changes, strict=True):
             for key in removed:
                 del table[key]
@@ -96,20 +95,25 @@ class Visit:
                 table[key] = value
         return result if self._returned is None else tables[self._returned]
 
-    def _left(self, before: list[Any], after: list[Any], handed: Sequence[Slot]) -> dict[int, Any]:
-        """The scratch attributes that it set. None stands for one that cannot be taken apart."""
+    def _note_edits(self, copies: Copies, versions: list[int]) -> None:
+        self.edits, self._tracked = {}, []
+        for (n, tensor, array), version in zip(copies, versions, strict=True):
+            if tensor._version != version:
+                self._tracked.append(n)
+            if array is None or tensor._version != version or _differs(tensor, array):
+                self.edits[n] = tensor
+            self.hooks_a_copy |= bool(tensor._backward_hooks) or tensor.retains_grad
+
+    def _note_scratch(self, before: list[Any], handed: Sequence[Slot]) -> None:
+        """In `_left`, None stands for a value that cannot be taken apart."""
         given = {(id(holder), name) for holder, name in handed}
         left = {
-            n: after[n]
+            n: holder.get(name)
             for n, (holder, name) in enumerate(self._scratch)
-            if after[n] is not before[n] or (id(holder), name) in given
+            if holder.get(name) is not before[n] or (id(holder), name) in given
         }
         self._left_whole = {n: x for n, x in left.items() if list(opaque_items(flatten(x, [])))}
-        return left | dict.fromkeys(self._left_whole)
-
-
-def _tables(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    return [x for x in (*args, *kwargs.values()) if type(x) is dict or type(x) is TensorDict]
+        self._left = left | dict.fromkeys(self._left_whole)
 
 
 def _entries(table: Any) -> dict[Any, Any]:
