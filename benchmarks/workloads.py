@@ -151,11 +151,16 @@ def _own_code() -> list[Workload]:
         extractor("extractor with state, a branch and noise", own_code.Stateful, 4),
         Workload("PPO", CARTPOLE, "forward hook", policy=own_code.Hooked, target=4),
         Workload("PPO", CARTPOLE, "own policy_terms", loss=own_code.loss_with_a_term, target=4),
-        Workload("PPO", CARTPOLE, "own forward of the loss", loss=own_code.loss_with_decay, target=4),
+        Workload(
+            "PPO", CARTPOLE, "own forward of the loss", loss=own_code.loss_with_decay, target=4
+        ),
         extractor("GRU extractor", own_code.Recurrent, 2),
         extractor("attention extractor", own_code.Attending, 2),
         Workload("PPO", own_code.shaped_cartpole, "own env wrapper", target=6),
-        *(replace(extractor("residual extractor", own_code.Residual, 1), algorithm=name) for name in ("A2C", "TRPO")),
+        *(
+            replace(extractor("residual extractor", own_code.Residual, 1), algorithm=name)
+            for name in ("A2C", "TRPO")
+        ),
     ]
 
 

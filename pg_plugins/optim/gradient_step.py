@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, differentiate, threads_for
 from pg_plugins.tracing.graphs import Captured
 from pg_plugins.tracing.known import is_known
+from pg_plugins.tracing.validation import unvalidated
 
 
 class GradientStep:
@@ -88,10 +89,11 @@ class GradientStep:
 
         On an accelerator, reading a statistic inside the block makes the host wait for the device.
         """
+        checks = unvalidated() if self._ran_real_code else nullcontext()  # in islands
         self._check()
         self._backup.save()
         try:
-            with threads_for(batch_size * len(self._vector), self._trace):
+            with threads_for(batch_size * len(self._vector), self._trace), checks:
                 yield
             if self._unread:
                 self._unread.read()

@@ -86,16 +86,19 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         use_masking: bool,
     ) -> bool:
         horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
-        self._start_rollout(env, callback, rollout_buffer)
-        calls, n_steps = self._policy_calls(), 0
-        calls.check()
+        silent, meddles = is_silent(callback), self._may_meddle(env)
+        calls = self._policy_calls()
+        # A short rollout gains a tenth if a mode that nothing reads is left as it is.
+        is_unseen = silent and not meddles and calls.is_all_known and calls.forward.holds()
+        self._start_rollout(env, callback, rollout_buffer, sets_mode=not is_unseen)
+        calls, policy, n_steps = self._policy_calls(), self.policy, 0
+        if not is_unseen:
+            calls.check()
         carrying = Carrying(self, calls.policy, env, use_masking) if calls.context_keys else None
-        silent = is_silent(callback)
         watched = not (is_passive(callback) and is_stock(rollout_buffer, "add"))
-        meddles = not watched and self._may_meddle(env)
         recording = Recording(self, rollout_buffer, horizon, carrying)
         self._last_obs = recording.checked(self._last_obs)
-        later = recording.plan_evaluation(calls, keeps_weights=meddles)
+        later = recording.plan_evaluation(calls, meddles)
         with_values = watched or not later
 
         while horizon.wants(n_steps):
@@ -106,7 +109,9 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                 calls.check()
                 obs_tensor = obs_as_tensor(self._last_obs, self.device)
             given = carrying.step() if carrying else ()
-            actions, unsquashed, *evaluation = calls.act(self._last_obs, given, with_values, watched)
+            actions, unsquashed, *evaluation = calls.act(
+                self._last_obs, given, with_values, watched
+            )
             if carrying:
                 evaluation, action_masks = carrying.keep_memory(evaluation), carrying.masks
             if watched:
@@ -116,7 +121,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
                     episode_starts = self._tensor(self._last_episode_starts.astype(np.float32))
             clipped_actions = env_actions(calls.policy, self.action_space, actions)
 
-            if later:
+            if later and later.takes_notes:
                 later.note(actions, given)
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)
@@ -134,12 +139,12 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
             n_steps += 1
             if not silent:
                 idx, done = len(dones) - 1, dones[-1]  # what SB3's loop over the envs leaves
-            if meddles:
-                calls, latest = self._policy_calls(), calls
-                if later and not (calls is latest and later.is_current()):
+            if meddles and not watched:
+                if later and not (self.policy is policy and later.is_current()):
                     recording.catch_up(unsquashed)
                     later, with_values = None, True
                 if not later:
+                    calls = self._policy_calls()
                     calls.check()
             if True in dones.tolist():
                 recording.bootstrap(self._policy_calls(), rewards, dones, infos)
@@ -170,9 +175,12 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
             self._looked_at = env, self.start_time, runs_foreign_code(env)
         return self._looked_at[2]
 
-    def _start_rollout(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer) -> None:
+    def _start_rollout(
+        self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, sets_mode: bool = True
+    ) -> None:
         self._update_statistics()  # A subclass's own `train` has not.
-        set_mode(self._policy_calls().policy, False)
+        if sets_mode:
+            set_mode(self._policy_calls().policy, False)
         buffer.reset()
         with self._saving_from_here() if self.use_sde else nullcontext():
             if self.use_sde:

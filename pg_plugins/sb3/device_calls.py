@@ -27,7 +27,9 @@ class DeviceCalls(PolicyCalls):
         if not self._acting.check():
             self._inspect()
 
-    def act(self, observation: Observation, given: Given, with_values: bool, watched: bool) -> list[Any]:
+    def act(
+        self, observation: Observation, given: Given, with_values: bool, watched: bool
+    ) -> list[Any]:
         outputs = self.act_on_device(observation, given)
         return on_host(outputs if with_values else outputs[:2])
 

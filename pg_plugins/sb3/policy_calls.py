@@ -76,18 +76,24 @@ class PolicyCalls:
         if not self.forward.check():
             self._inspect()
 
-    def act(self, observation: Observation, given: Given, with_values: bool, watched: bool) -> list[Any]:
+    def act(
+        self, observation: Observation, given: Given, with_values: bool, watched: bool
+    ) -> list[Any]:
         """Actions, their unsquashed forms or None; then values, log-probabilities and memory.
 
         If it is `watched`, the policy is left with its distribution.
         """
-        traced = self.latest = self.forward if watched else self._unseen if with_values else self._act
+        traced = self.latest = (
+            self.forward if watched else self._unseen if with_values else self._act
+        )
         with self.lock:
             return self._with_noise(traced.unchecked, observation, self._keys, given)
 
     def predict(self, observation: Observation, given: Given, deterministic: bool) -> list[Any]:
         """Actions, and then any memory of the actor's."""
         traced = self.latest_prediction = self._mode if deterministic else self._sample
+        if self.policy.training:  # Few layers read their mode, so no guard may know of it.
+            set_mode(self.policy, False)
         own = map_arrays(np.ndarray.copy, observation)  # The policy may write to it.
         return self._with_noise(traced, own, self.actor_keys, given)
 
@@ -149,6 +155,7 @@ class PolicyCalls:
 
     def _inspect(self) -> None:
         self.squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
+        self.evaluable: dict[Any, bool] = {}  # what `can_evaluate` has said of each size of rollout
         for name in ("row_wise", "is_small", "memory", "_size"):
             vars(self).pop(name, None)
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards
 from torchrl.modules import recurrent_mode
 
 from pg_plugins.tracing.builder import storage
@@ -33,7 +34,8 @@ from pg_plugins.tracing.survey import (
     reachable,
 )
 
-_gradient_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_FIXED_SIZES: Any = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+_hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _IMMUTABLE_TYPE = 1 << 8  # in a class's flags: it is written in C, and cannot be patched
 _MACHINERY = ("torch._", "torch.compiler", "torch.fx", "torch.overrides", "torch.utils._")
@@ -60,7 +62,7 @@ class Guard:
     def __init__(self, roots: Iterable[Any], gradients: bool, ignored: Collection[str]) -> None:
         self._roots, self._gradients, self._ignored = roots, gradients, {*ignored}
         self._patched = [x for x in roots if isinstance(x, nn.Module) and has_patch(x)]
-        self._names = {"training", *_SPECIAL_METHODS}
+        self._names = {*_SPECIAL_METHODS}
         self._own_names: set[str] = set()  # those in the traced function, if it is not known code
         self._owners: set[int] = set()
         self._read: set[int] = set()
@@ -99,17 +101,26 @@ class Guard:
             return (
                 self._quiet.hold()
                 and list(map(call, self._probes)) == self._readings
+                and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+                and (self._layouts.check(*self._tensors) or self._layouts_hold_in_inference())
+                and list(map(_hooks_of, self._trained)) == self._hooks
                 and list(map(type, self._modules)) == self._kinds
                 and all(map(Entries.hold, self._busy))
                 and self._sequences == self._copies
                 and all(map(is_, map(call, self._getters), self._objects))
             )
-        except (RuntimeError, ValueError):  # comparing a replaced tensor or array with the old one
+        except RuntimeError, ValueError:  # comparing a replaced tensor or array with the old one
             return False
+
+    def _layouts_hold_in_inference(self) -> bool:
+        """Torch's check of sizes, strides, dtypes and `requires_grad` also fails in this mode."""
+        with torch.inference_mode(False):
+            return self._layouts.check(*self._tensors)
 
     def _take(self) -> None:
         self._entries: list[Entries] = []
         self._modules: list[nn.Module] = []
+        self._tensors: list[Tensor] = []
         self._containers: list[Any] = []  # containers that must stay equal,
         self._getters: list[Callable[[], Any]] = []  # calls that must give the same object,
         self._probes: list[Callable[[], Any]] = [  # and ones that must give an equal one
@@ -136,8 +147,14 @@ class Guard:
         self._busy = [x for x in self._entries if id(x.namespace) in busy]
         names = self._names - {"_validate_args"}  # which every recording turns off for a while
         quiet = [x for x in self._entries if id(x.namespace) not in busy]
-        quiet += [Entries(namespace, names) for namespace in self._namespaces.values()]
-        self._quiet = QuietDicts(quiet, [x for x in self._containers if isinstance(x, dict)])
+        definitions = [Entries(namespace, names) for namespace in self._namespaces.values()]
+        whole = [x for x in self._containers if isinstance(x, dict)]
+        self._quiet = QuietDicts(quiet, definitions, whole)
+        with torch.inference_mode(False):
+            self._layouts = TensorGuards(*self._tensors, **_FIXED_SIZES)
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._trained = [x for x in self._tensors if self._gradients and x.requires_grad]
+        self._hooks = list(map(_hooks_of, self._trained))
         self._sequences = [x for x in self._containers if not isinstance(x, dict)]
         self._copies = [container.copy() for container in self._sequences]
         self._kinds = list(map(type, self._modules))
@@ -159,7 +176,7 @@ class Guard:
             yield item._parameters
         for namespace in (vars(item), *tables):
             used = {name for name, value in namespace.items() if self._is_used(value)}
-            names = (named | used | {"_modules", "training"}) - self._ignored
+            names = (named | used | {"_modules"}) - self._ignored
             self._entries.append(Entries(namespace, names))
             self._watch_lone_numbers(namespace)
             for name, value in namespace.items():
@@ -188,13 +205,10 @@ class Guard:
 
     def _tensor(self, tensor: Tensor) -> None:
         self._memory[storage(tensor)] = tensor.untyped_storage()
-        layout = tensor.is_contiguous if tensor.is_contiguous() else tensor.stride
-        self._probes += [tensor.data_ptr, tensor.numel, layout]
-        if self._gradients:
-            self._probes.append(partial(_gradient_flags, tensor))
-            for hooks in _gradient_flags(tensor)[1:]:
-                if hooks is not None:
-                    self._container(hooks)
+        self._tensors.append(tensor)
+        for hooks in _hooks_of(tensor) if self._gradients else ():
+            if hooks is not None:
+                self._container(hooks)
 
 
 def _namespaces(observer: Observer) -> Iterator[dict[str, Any]]:

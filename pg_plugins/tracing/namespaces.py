@@ -25,30 +25,53 @@ class Entries:
 
 
 class QuietDicts:
-    """Dicts that seldom change: some `entries`, and others that must stay as they are `whole`.
+    """Dicts that seldom change. Usually one look at `changes_so_far` is enough for all of them.
 
-    Usually one look at `changes_so_far` is enough for all of them.
+    Args:
+        attributes: Those of objects. They are small, and often change and then change back.
+        definitions: Those of classes and of Python's modules.
+        whole: Those that must stay just as they are.
     """
 
-    def __init__(self, entries: Sequence[Entries], whole: Sequence[dict[Any, Any]]) -> None:
-        self._entries, self._dicts = entries, [each.namespace for each in entries]
+    def __init__(
+        self,
+        attributes: Sequence[Entries],
+        definitions: Sequence[Entries],
+        whole: Sequence[dict[Any, Any]],
+    ) -> None:
+        self._attributes, self._definitions = attributes, definitions
+        self._small, self._large = (
+            [x.namespace for x in each] for each in (attributes, definitions)
+        )
         self._empty, self._whole = [x for x in whole if not x], [x for x in whole if x]
         self._copies = [x.copy() for x in self._whole]
-        self._versions = list(map(dict_version, [*self._dicts, *whole]))[: len(entries)]
-        self._seen = changes_so_far()
+        self._small_copies = [x.copy() for x in self._small]
+        for each in (*self._small, *whole):
+            dict_version(each)  # From now on, its changes are counted.
+        self._versions, self._seen = list(map(dict_version, self._large)), changes_so_far()
 
     def hold(self) -> bool:
         if (now := changes_so_far()) == self._seen:
             return True
-        versions = list(map(dict_version, self._dicts))
-        if versions != self._versions:
-            compared = zip(self._entries, versions, self._versions, strict=True)
+        if not _equal(self._small, self._small_copies):
+            if not all(map(Entries.hold, self._attributes)):
+                return False
+            self._small_copies = [x.copy() for x in self._small]
+        if (versions := list(map(dict_version, self._large))) != self._versions:
+            compared = zip(self._definitions, versions, self._versions, strict=True)
             if not all(entries.hold() for entries, new, old in compared if new != old):
                 return False
         if any(self._empty) or self._whole != self._copies:
             return False
         self._versions, self._seen = versions, now
         return True
+
+
+def _equal(some: list[Any], others: list[Any]) -> bool:
+    try:
+        return some == others
+    except Exception:  # A user's new value, such as an array, may refuse to be compared.
+        return False
 
 
 def changes_so_far() -> int:

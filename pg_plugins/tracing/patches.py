@@ -1,7 +1,6 @@
 """Attributes that stand in front of some objects' methods for a while, in one thread."""
 
 from collections.abc import Callable, Iterable
-from inspect import getattr_static
 from threading import get_ident
 from typing import Any
 
@@ -34,8 +33,11 @@ class Patch:
     def original(self) -> Callable[..., Any]:
         if self._hidden is not _MISSING and self._hidden is not None:
             return self._hidden
-        name = "_call_impl" if self._name == "_compiled_call_impl" else self._name
-        return getattr_static(type(self._owner), name).__get__(self._owner, type(self._owner))
+        if self._name == "_compiled_call_impl":
+            return self._owner._call_impl
+        kind = type(self._owner)
+        member = next(vars(x)[self._name] for x in kind.__mro__ if self._name in vars(x))
+        return member.__get__(self._owner, kind)
 
     def on(self) -> None:
         attributes = self._owner.__dict__
@@ -56,6 +58,13 @@ class Patches:
 
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._patches = list(patches)
+
+    def remove(self, patch: Patch) -> None:
+        patch.off()
+        self._patches = [other for other in self._patches if other is not patch]
+
+    def remove_unused(self) -> None:
+        self._patches = [patch for patch in self._patches if patch.calls]
 
     def __enter__(self) -> None:
         for patch in self._patches:

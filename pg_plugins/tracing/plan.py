@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 
 from pg_plugins.tracing.errors import Deviation
 from pg_plugins.tracing.islands import Island
@@ -75,8 +76,7 @@ class Ending:
         return self.finish(self.program(run.arrays), run.tensors)
 
     def finish(self, outputs: list[Any], tensors: Sequence[Tensor] = ()) -> list[Any]:
-        if len(outputs) == self.count:
-            return outputs
+        """The function's own outputs, from the program's."""
         more = iter(outputs[self.count :])
         if self.rest is not None:
             pairs = zip(real_leaves(self.roots, tensors), map(torch.from_numpy, more), strict=False)
@@ -120,4 +120,7 @@ class Plan:
 
 def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
     if pairs:
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        # This is `torch.autograd.backward`, without its checks, which cost a tenth of the pass.
+        tensors, gradients = zip(*pairs, strict=True)
+        options = {"allow_unreachable": True, "accumulate_grad": True}
+        Variable._execution_engine.run_backward(tensors, gradients, False, False, (), **options)

@@ -240,7 +240,7 @@ class Recorder(TorchDispatchMode):
 
         def plain(args: Any, *outs: Tensor) -> None:
             with torch.set_grad_enabled(grad_mode):
-                results = op(*args, **kwargs)
+                results = op._op(*args, **kwargs)
             for out, made in zip(outs, tensors_in(results), strict=True):
                 out.copy_(made)
 

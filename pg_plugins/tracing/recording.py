@@ -116,6 +116,7 @@ class Recording:
                 self._survey.look()
                 self._cutter.note_scratch()
             crossing.outcome = visit.outcome
+            island.shortcuts.remove_unused()
             with self.recorder.attempt(), self._refusing(island):
                 if isinstance(visit.outcome, Exception):
                     raise Untraceable(f"{island.reason} raises an error")

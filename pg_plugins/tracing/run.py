@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -46,9 +45,13 @@ class Run:
 
     def so_far(self) -> "Run":
         """A copy that later visits leave alone."""
-        other = copy(self)
+        other = Run(self.function, self.inputs, [])
         other.tensors, other.visits = self.tensors.copy(), self.visits.copy()
-        other.effects, other.arrays = self.effects.copy(), []
+        other.effects, other.islands, other.scratch = (
+            self.effects.copy(),
+            self.islands,
+            self.scratch,
+        )
         return other
 
     def again(self, stand_ins: Sequence[Tensor] | None = None) -> Any:
@@ -70,7 +73,9 @@ class Run:
             if not (visits and visits[0].island.key == island.key):
                 if stand_ins is not None:
                     raise Reached(args, kwargs, settings_since(settings))
-                return patches.without(lambda: getattr(island.owner, island.method)(*args, **kwargs))
+                return patches.without(
+                    lambda: getattr(island.owner, island.method)(*args, **kwargs)
+                )
             visit, tensors = visits.popleft(), list[Tensor]()
             flatten((args, kwargs, settings_since(settings)), tensors)
             outputs = (

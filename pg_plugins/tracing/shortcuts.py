@@ -17,13 +17,15 @@ from pg_plugins.tracing.stage import Stage
 from pg_plugins.tracing.trees import builder, flatten
 from pg_plugins.tracing.watch import Plans, Watch
 
-_MIN_OPERATORS = 4  # Entering a replay costs as much as torch takes for fewer.
+_MIN_OPERATORS = 8  # Entering a replay costs as much as torch takes for fewer.
 # A module with no layers inside it is too quick to be worth a try, but for these.
 _LARGE_LAYERS = nn.RNNBase, nn.RNNCellBase, nn.Conv2d
 
 
 def add_shortcuts(island: Island, ignored: Collection[str]) -> None:
-    shortcuts = [_Shortcut(*part, ignored) for part in _known_parts(island.owner, island.method)]
+    shortcuts = [
+        _Shortcut(island, *part, ignored) for part in _known_parts(island.owner, island.method)
+    ]
     island.shortcuts = Patches(shortcut.patch for shortcut in shortcuts)
     island.inner_plans = [shortcut.plans for shortcut in shortcuts]
 
@@ -52,10 +54,17 @@ def _is_worth_trying(module: nn.Module) -> bool:
     return bool(module._modules) or isinstance(module, _LARGE_LAYERS)
 
 
+class _TooSmall(Untraceable):
+    """A replay would gain nothing."""
+
+
 class _Shortcut:
     """A method of a module, as a function of real tensors that torch can differentiate."""
 
-    def __init__(self, owner: nn.Module, method: str, ignored: Collection[str]) -> None:
+    def __init__(
+        self, island: Island, owner: nn.Module, method: str, ignored: Collection[str]
+    ) -> None:
+        self._island = island
         self.patch = Patch(owner, method, self._call)
         self._watch = Watch([owner], True, ignored)
         self.plans = Plans(self._watch, self._end, lambda x: add_shortcuts(x, ignored))
@@ -90,13 +99,15 @@ class _Shortcut:
             return plan.last(run)[0]
         except Deviation as deviation:
             plans.give_up(key, deviation)
+        except _TooSmall:
+            self._island.shortcuts.remove(self.patch)
         except Untraceable:
             pass
         return run.again() if run.effects else original(*args, **kwargs)
 
     def _end(self, cutter: Cutter, result: Any) -> Stage:
         if cutter.operators < _MIN_OPERATORS and not self._convolves:
-            raise Untraceable("it is too small to gain")
+            raise _TooSmall
         return cutter.stage(result, is_last=True)[0]
 
 

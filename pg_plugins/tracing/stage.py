@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from pg_plugins.tracing.effects import Effects
 from pg_plugins.tracing.gradients import quiet_gradients
@@ -30,6 +31,10 @@ class Derivative:
     program: Program
     leaves: list[Leaf]
     reached: list[set[int]]
+
+    def __post_init__(self) -> None:
+        # Torch makes these nodes anew at each call, unless something keeps them.
+        self._nodes = [get_gradient_edge(x) for x in self.leaves if isinstance(x, Tensor)]
 
 
 @dataclass
@@ -60,7 +65,7 @@ class Stage:
         if derivative := self.derivative:
             count = len(derivative.reached)
             leaves = real_leaves(derivative.leaves, run.tensors)
-            made[:count] = _Replayed.apply(self, run.so_far(), made[:count], *leaves)
+            made[:count] = _replayed(self, run.so_far(), made[:count], *leaves)
         views = [run.tensors[n].as_strided(*layout) for n, layout in self.views]
         pool = [*made, *run.tensors, *self.fixed, *views]
         tensors = [pool[n] for n in self.order]
@@ -72,9 +77,8 @@ class Stage:
     def gradients(self, weights: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The leaves' gradients, from what the latest call has left in memory."""
         derivative: Any = self.derivative
-        arrays = [np.zeros(()) if x is None else x.numpy() for x in weights]
-        pairs = zip(derivative.reached, weights, strict=True)
-        reached = set().union(*(leaves for leaves, weight in pairs if weight is not None))
+        arrays = [0 if x is None else x.numpy() for x in weights]
+        reached = set().union(*compress(derivative.reached, [x is not None for x in weights]))
         gradients = enumerate(derivative.program(arrays))
         return [torch.from_numpy(x) if n in reached else None for n, x in gradients]
 
@@ -126,6 +130,10 @@ class _Replayed(torch.autograd.Function):
         if is_wanted and (torch.is_grad_enabled() or ctx.call != stage.calls):
             return None, None, None, *stage.recomputed_gradients(ctx.run, weights)
         return None, None, None, *stage.gradients(weights)
+
+
+# `apply`, without the search for `vmap`'s tensors. A stage never runs inside that.
+_replayed = super(torch.autograd.Function, _Replayed).apply  # type: ignore[misc]
 
 
 class _Gate(torch.autograd.Function):

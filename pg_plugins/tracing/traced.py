@@ -137,9 +137,10 @@ class Traced:
         self._watch.replays += 1
         self._latest = plan
         try:
-            return plan.last.finish(program.run())
+            outputs = program.run()
         except Deviation as deviation:
             return self._eagerly(self._run(arrays), str(deviation))
+        return outputs if len(outputs) == plan.last.count else plan.last.finish(outputs)
 
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
@@ -151,7 +152,7 @@ class Traced:
                 keys[count] = tuple([((count, *shape), dtype) for shape, dtype in layout])
             plan = self._plans.get(keys[count])
             if plan is None or plan.crossings:
-                return self.unchecked(*[array[rows] for array in arrays])
+                return self.unchecked(*[array.take(rows, 0) for array in arrays])
             program = plan.last.program
             for position, buffer in program.inputs:
                 arrays[position].take(rows, 0, buffer, "clip")
@@ -207,16 +208,17 @@ class Traced:
         run, plans = self._run(arrays), self._plans
         if self._off:
             return self._eagerly(run, self._off)
-        # A context manager would cost a tenth of the call.
-        is_usual = not (self._gradients or torch.is_inference_mode_enabled())
         grad_mode = torch.is_grad_enabled()
         try:
-            with nullcontext() if is_usual else self._running():
-                torch._C._set_grad_enabled(self._gradients)
-                if plan is None:
+            if plan is None:
+                with self._running():
                     plan = plans.record(key, run)
-                else:
+            elif torch.is_inference_mode_enabled():
+                with self._running():
                     plan.cross(run, self._watch.holds)
+            else:  # That context manager would cost a tenth of the call.
+                torch._C._set_grad_enabled(self._gradients)
+                plan.cross(run, self._watch.holds)
             self._watch.replays += 1
             self._latest = plan
             return plan.last(run)

@@ -35,7 +35,7 @@ class Address:
     def parse(cls, storage: str | None, default_file: Path, name: str) -> Self:
         try:
             url = make_url(storage) if storage else URL.create("sqlite", database=str(default_file))
-        except (SQLAlchemyError, ValueError):
+        except SQLAlchemyError, ValueError:
             url = None
         # Without its "@host", a password of digits passes for a port.
         misread = url and ("@" in f"{url.host}{url.database if url.host else ''}" or _no_port(url))

@@ -70,7 +70,7 @@ class Tasks:
                 for seed in plan.run_seeds("search"):
                     _, curve = self._train(replace(settings, seed=seed), on_point)
                     scores.append(plan.score(curve))
-        except (optuna.TrialPruned, UpdateFinishedTrialError):
+        except optuna.TrialPruned, UpdateFinishedTrialError:
             return Outcome()
         except NotFinite as error:
             return Outcome(diverged=str(error))

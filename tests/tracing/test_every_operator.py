@@ -488,7 +488,7 @@ def compare(name, seed):
         gradients = d.kind != "extreme" and d.chance()
         function = with_gradients(operator) if gradients else lambda *xs: [operator(*xs)]
         eager(function, draws[0].arrays, gradients)
-    except (RuntimeError, IndexError, TypeError, ValueError):
+    except RuntimeError, IndexError, TypeError, ValueError:
         return False
 
     traced = check(function, [], gradients=gradients)

@@ -60,7 +60,7 @@ def _value(schedule: Callable[[float], float], progress: float) -> float:
     """NaN where the schedule is undefined, as 1 / p is at 0: that is no reason to lose a model."""
     try:
         return float(schedule(progress))
-    except (ArithmeticError, ValueError):
+    except ArithmeticError, ValueError:
         return np.nan
     except Exception:
         if 1e-3 < progress < 1 - 1e-3:

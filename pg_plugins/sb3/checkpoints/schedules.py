@@ -104,7 +104,7 @@ def as_data(schedule: Any) -> Any:
         data = None if has_state() else sampled(twin)
         if data is None or has_state():
             return None
-    except (Exception, OutOfBounds):
+    except Exception, OutOfBounds:
         return None
     finally:
         torch.set_rng_state(random_state)

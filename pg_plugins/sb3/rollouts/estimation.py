@@ -25,7 +25,7 @@ class Estimation:
     def __init__(self, estimator: ValueEstimatorBase, device: torch.device, trace: bool) -> None:
         self.estimator = estimator
         self._guard = self.latest = Traced(
-            tuple, [estimator], ignored=SCRATCH, device=device, enabled=trace
+            tuple, [estimator], ignored=SCRATCH | {"value_network"}, device=device, enabled=trace
         )
         self._plain = Traced(tuple, [], device=device, enabled=False)
 

@@ -14,7 +14,7 @@ class LaterEvaluation:
 
     Args:
         masks: Like those of each step, if the policy takes any.
-        keeps_weights: Whether an env may change the policy, so that a copy of it is needed.
+        meddles: Whether the env may change the policy or the actions, so that copies are needed.
     """
 
     def __init__(
@@ -22,19 +22,24 @@ class LaterEvaluation:
         calls: PolicyCalls,
         buffer: RolloutBuffer,
         masks: np.ndarray | None,
-        keeps_weights: bool,
+        meddles: bool,
     ) -> None:
         self._calls, self._buffer = calls, buffer
-        self._actions = np.zeros_like(buffer.actions)  # An env may edit those it is given.
+        # An env may edit the actions that it is given, and the buffer gets them afterwards.
+        self._actions = np.zeros_like(buffer.actions) if meddles else buffer.actions
+        self.takes_notes = meddles or masks is not None
         self._masks = [] if masks is None else [np.ones((len(buffer.actions), *masks.shape), bool)]
-        self._live = calls.memory if keeps_weights else []
+        self._live = calls.memory if meddles else []
         self._copies = list(map(bytearray, self._live))
 
     def is_possible(self) -> bool:
-        return self._calls.row_wise and self._calls.can_evaluate(*self._inputs([]))
+        calls, shape = self._calls, self._actions.shape
+        if shape not in calls.evaluable:
+            calls.evaluable[shape] = calls.row_wise and calls.can_evaluate(*self._inputs([]))
+        return calls.evaluable[shape]
 
     def note(self, actions: np.ndarray, masks: Sequence[np.ndarray]) -> None:
-        self._actions[self._buffer.pos].flat = actions
+        self._actions[self._buffer.pos] = actions.reshape(len(actions), -1)
         if masks:
             self._masks[0][self._buffer.pos] = masks[0]
 

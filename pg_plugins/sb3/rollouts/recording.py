@@ -42,7 +42,7 @@ class Recording:
         self._rollout = Rollout(buffer)
         self._later: LaterEvaluation | None = None
 
-    def plan_evaluation(self, calls: PolicyCalls, keeps_weights: bool) -> LaterEvaluation | None:
+    def plan_evaluation(self, calls: PolicyCalls, meddles: bool) -> LaterEvaluation | None:
         """What will compute the values and log-probabilities at the end, if nothing could tell."""
         buffer, model = self.buffer, self._model
         few = self._n_envs <= _MAX_ENVS_EVALUATED_LATER and not self._horizon.varies
@@ -54,7 +54,7 @@ class Recording:
         ):
             exact &= stored.dtype in (seen.dtype, *_PLAIN_FLOATS)
         masks = self._carrying.masks if self._carrying else None
-        later = LaterEvaluation(calls, buffer, masks, keeps_weights)
+        later = LaterEvaluation(calls, buffer, masks, meddles)
         self._later = later if exact and later.is_possible() else None
         return self._later
 
