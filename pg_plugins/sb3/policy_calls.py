@@ -173,7 +173,7 @@ class PolicyCalls:
     def is_small(self) -> bool:
         """Whether a step's time goes to overhead, so that the actor may as well run twice."""
         convolves = any(isinstance(module, Conv2d) for module in self.policy.modules())
-        return self._size < _SMALL_POLICY and not convolves
+        return self._size < _SMALL_POLICY and not convolves and self.policy.device.type == "cpu"
 
     @cached_property
     def memory(self) -> list[memoryview]:
@@ -181,7 +181,7 @@ class PolicyCalls:
         storages = (
             x.untyped_storage() for x in (*self.policy.parameters(), *self.policy.buffers())
         )
-        return [torch.empty(0, dtype=torch.uint8).set_(x).numpy().data for x in storages]
+        return [torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy().data for x in storages]
 
     @cached_property
     def _size(self) -> int:

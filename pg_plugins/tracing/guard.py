@@ -101,7 +101,6 @@ class Guard:
             return (
                 self._quiet.hold()
                 and list(map(call, self._probes)) == self._readings
-                and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
                 and (self._layouts.check(*self._tensors) or self._layouts_hold_in_inference())
                 and list(map(_hooks_of, self._trained)) == self._hooks
                 and list(map(type, self._modules)) == self._kinds
@@ -152,7 +151,6 @@ class Guard:
         self._quiet = QuietDicts(quiet, definitions, whole)
         with torch.inference_mode(False):
             self._layouts = TensorGuards(*self._tensors, **_FIXED_SIZES)
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._trained = [x for x in self._tensors if self._gradients and x.requires_grad]
         self._hooks = list(map(_hooks_of, self._trained))
         self._sequences = [x for x in self._containers if not isinstance(x, dict)]
@@ -206,6 +204,7 @@ class Guard:
     def _tensor(self, tensor: Tensor) -> None:
         self._memory[storage(tensor)] = tensor.untyped_storage()
         self._tensors.append(tensor)
+        self._probes.append(tensor.data_ptr)
         for hooks in _hooks_of(tensor) if self._gradients else ():
             if hooks is not None:
                 self._container(hooks)

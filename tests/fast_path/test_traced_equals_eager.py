@@ -194,15 +194,9 @@ class Noisy(Counting):
         return self.layers(x)
 
 
-@pytest.mark.parametrize(
-    ("extractor", "path"),
-    [
-        (Counting, "eager: it changes Python state"),
-        (Branching, "eager: Python reads the values of a tensor"),
-        (Noisy, "traced"),
-    ],
-)
-def test_only_what_cannot_be_traced_runs_eagerly(extractor, path):
+@pytest.mark.parametrize("extractor", [Counting, Branching, Noisy])
+def test_an_extractor_is_a_named_island(extractor):
+    path = f"traced, with islands: features_extractor ({extractor.__name__}.forward)"
     settings = SHORT | {"policy_kwargs": {"features_extractor_class": extractor}}
     traced, eager = (build(PPO, trace=x, **settings).learn(48) for x in (True, False))
     assert_same_weights(traced, eager, atol=1e-5)
