@@ -201,7 +201,7 @@ class PolicyLoss(LossModule):
         critic = [] if self.critic_network is None else ["loss_critic", "value_error"]
         return [*self.policy_out_keys, "loss_entropy", "entropy", *critic]
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "PolicyLoss":
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> PolicyLoss:
         """Choose what computes missing advantages: an estimator, its class, or TorchRL's enum."""
         value_type = value_type or self.default_value_estimator
         if isinstance(value_type, type):

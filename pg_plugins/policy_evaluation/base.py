@@ -49,7 +49,7 @@ class EvaluationLoss(LossModule):
         after += inputs if self.value_estimator.bootstraps else []
         return [unravel_key(key) for key in [*inputs, *(("next", key) for key in after)]]
 
-    def make_value_estimator(self, value_type: Any, **hyperparams: Any) -> "EvaluationLoss":
+    def make_value_estimator(self, value_type: Any, **hyperparams: Any) -> EvaluationLoss:
         """Take the targets from an :class:`Estimator` class, built with ``hyperparams``."""
         if not (isinstance(value_type, type) and issubclass(value_type, Estimator)):
             raise TypeError(

@@ -29,7 +29,7 @@ class Task:
     actions: spaces.Space
 
     @classmethod
-    def of(cls, env: Any) -> "Task":
+    def of(cls, env: Any) -> Task:
         spaced = env if is_single(env) else as_vec_env(env)
         return cls(_id_of(env), spaced.observation_space, spaced.action_space)
 

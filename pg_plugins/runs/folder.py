@@ -31,7 +31,7 @@ class RunFolder:
         return None if data.get("seed") is None else Settings.from_data(data)
 
     @contextmanager
-    def claimed(self, differences: Comparison) -> Iterator["RunFolder"]:
+    def claimed(self, differences: Comparison) -> Iterator[RunFolder]:
         """Hold the folder, if it has no run in it or an unfinished one with the same settings."""
         with self._locked():
             self._check_free(differences)

@@ -52,7 +52,7 @@ _BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "
 class _LearningRate:
     """An attribute that Stable-Baselines3 reads only once. Here, assigning to it takes effect."""
 
-    def __set__(self, model: "Algorithm", rate: float | Schedule) -> None:
+    def __set__(self, model: Algorithm, rate: float | Schedule) -> None:
         if "lr_schedule" in vars(model):
             model.lr_schedule = FloatSchedule(rate)
         vars(model)["learning_rate"] = rate
@@ -316,11 +316,19 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
                 sign = -1 if name == "entropy_loss" else 1
                 self.logger.record(f"train/{name}", sign * total / len(history))
 
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        super()._update_learning_rate(optimizers)
         traces = self._current_traces()
-        if traces.first_update and num_timesteps >= total_timesteps:
-            num_timesteps = self._num_timesteps_at_start  # The only update is not the one at 0.
+        is_only_update = traces.first_update and self._current_progress_remaining == 0
         traces.first_update = False
+        if is_only_update and any(x["lr"] < 1e-12 for x in self.policy.optimizer.param_groups):
+            # A schedule that ends at 0 would waste the call, so it stands where the call began.
+            self._update_current_progress_remaining(
+                self._num_timesteps_at_start, self._total_timesteps
+            )
+            super()._update_learning_rate(optimizers)
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots, and a linear schedule would then go below zero.
         self._current_progress_remaining = max(1.0 - num_timesteps / float(total_timesteps), 0.0)
 

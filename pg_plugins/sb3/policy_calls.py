@@ -68,6 +68,7 @@ class PolicyCalls:
             partial(self._prediction, False), [policy]
         )
         self._mode = self._sample.alongside(self._prediction, True, shows_ignored=True)
+        self.latest_count = 0  # the rows of the latest large batch that was given to `predict`
         self._noise_tensors: list[Tensor] = []
         self._noise_arrays: list[np.ndarray] = []
         self._inspect()
@@ -181,7 +182,9 @@ class PolicyCalls:
         storages = (
             x.untyped_storage() for x in (*self.policy.parameters(), *self.policy.buffers())
         )
-        return [torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy().data for x in storages]
+        return [
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy().data for x in storages
+        ]
 
     @cached_property
     def _size(self) -> int:
@@ -250,7 +253,8 @@ class PolicyCalls:
 def latest_results(policy: ActorCriticPolicy) -> dict[str, Any]:
     """What to put back after a call with gradients, since a graph would stop `deepcopy`."""
     state = vars(policy.action_dist)
-    return {name: state.get(name) for name in ("distribution", "_latent_sde") if name in state}
+    names = ["distribution", "_latent_sde"] if "weights_dist" in state else ["distribution"]
+    return {name: state.get(name) for name in names}
 
 
 def detach_noise(policy: ActorCriticPolicy) -> None:

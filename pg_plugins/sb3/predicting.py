@@ -1,5 +1,6 @@
 """`predict`, through the traced policy."""
 
+import ctypes
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,10 +20,14 @@ if TYPE_CHECKING:
 # Each size of batch has a trace, with memory for all its results. Larger ones are split.
 _MAX_TRACED_BYTES = 2**20
 _MAX_TRACED_ROWS = 1024  # The results of small observations take far more memory than they do.
+# Torch keeps a small record of each size of convolution. Those split up the C library's free
+# memory, which then grows with every size of batch, unless glibc is asked to give it back.
+_LARGE_BYTES = 2**16
+_give_back_free_memory = getattr(ctypes.pythonapi, "malloc_trim", int)
 
 
 def predict(
-    model: "FastPath",
+    model: FastPath,
     observation: Any,
     state: Any,
     episode_start: Any,
@@ -37,7 +42,7 @@ def predict(
     if keys is not None and isinstance(observation, dict):
         observation = _only(keys, observation)
     batch, is_batch = as_batch(policy, observation)
-    count, rows = _checked_rows(batch)
+    count, rows, size = _checked_rows(batch)
     given: list[np.ndarray] = []
     if calls.context_keys or action_masks is not None:
         given = _memory(model, count, state, episode_start) if is_recurrent(policy) else []
@@ -49,6 +54,9 @@ def predict(
             outputs = calls.predict(batch, given, deterministic)
         elif stock and deterministic and not given:
             outputs = calls.predict_in_pieces(batch, count, rows)
+        if size > _LARGE_BYTES and count != calls.latest_count:
+            calls.latest_count = count
+            _give_back_free_memory(0)
         if outputs is None:
             masks = {} if action_masks is None else {"action_masks": given[-1]}
             return model.policy.predict(observation, state, episode_start, deterministic, **masks)
@@ -66,8 +74,8 @@ def _only(keys: Sequence[str], observation: dict[str, Any]) -> dict[str, Any]:
     return {key: observation[key] for key in keys}
 
 
-def _checked_rows(batch: Observation) -> tuple[int, int]:
-    """How many rows a finite batch has, and how many of them one trace takes."""
+def _checked_rows(batch: Observation) -> tuple[int, int, int]:
+    """How many rows a finite batch has, how many of them one trace takes, and its bytes."""
     size = 0
     for part in batch.values() if isinstance(batch, dict) else (batch,):
         size += part.nbytes
@@ -75,11 +83,11 @@ def _checked_rows(batch: Observation) -> tuple[int, int]:
             raise NotFinite("The observation given to `predict` contains NaN or infinity.")
     count = len(part)
     if count <= _MAX_TRACED_ROWS and size <= _MAX_TRACED_BYTES:
-        return count, count
-    return count, min(max(count * _MAX_TRACED_BYTES // size, 1), _MAX_TRACED_ROWS)
+        return count, count, size
+    return count, min(max(count * _MAX_TRACED_BYTES // size, 1), _MAX_TRACED_ROWS), size
 
 
-def _memory(model: "FastPath", count: int, state: Any, episode_start: Any) -> list[np.ndarray]:
+def _memory(model: FastPath, count: int, state: Any, episode_start: Any) -> list[np.ndarray]:
     layers, _, size = model.policy.lstm_hidden_state_shape  # type: ignore[misc]
     starts = np.zeros(count, bool) if episode_start is None else np.asarray(episode_start, bool)
     if starts.size != count:
@@ -96,7 +104,7 @@ def _memory(model: "FastPath", count: int, state: Any, episode_start: Any) -> li
     return [*pair.swapaxes(1, 2)] * 2 + [starts.reshape(count)]  # The critic's is not read.
 
 
-def _masks(model: "FastPath", count: int, masks: Any, is_batch: bool) -> list[np.ndarray]:
+def _masks(model: FastPath, count: int, masks: Any, is_batch: bool) -> list[np.ndarray]:
     if not model.use_masking:
         if masks is not None:
             raise ValueError("`action_masks` needs a model that was built with use_masking=True.")

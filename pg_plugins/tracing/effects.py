@@ -22,7 +22,7 @@ class Effects:
         if draws and self._generator is None:
             self._generator = torch.get_rng_state()
 
-    def now(self) -> "Effects":
+    def now(self) -> Effects:
         """The same state, as it is at present."""
         return Effects((tensor for tensor, _ in self._backups), self._generator is not None)
 

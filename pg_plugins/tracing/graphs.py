@@ -77,7 +77,7 @@ class Captured:
         self._records, self._function, self._constants = _Records(), function, tuple[Any, ...]()
         self.status, self.met_foreign_code = "eager: it has not run yet", False
 
-    def alongside(self, function: Callable[..., Outputs], *constants: Hashable) -> "Captured":
+    def alongside(self, function: Callable[..., Outputs], *constants: Hashable) -> Captured:
         """Another function of the same modules, after `constants`. One `check` serves both."""
         other = copy(self)
         other._function, other._constants = function, constants

@@ -17,7 +17,15 @@ _LIBRARIES |= {"tensordict", "torch", "torchrl"}
 _PLUMBING = {"_collections_abc", "_weakrefset", "abc", "builtins", "collections", "contextlib"}
 _PLUMBING |= {"copy", "copyreg", "dataclasses", "enum", "functools", "inspect", "namedtuple"}
 _PLUMBING |= {"os", "packaging", "pyvers", "re", "reprlib", "threading", "types", "typing"}
-_PLUMBING |= {"typing_extensions", "warnings", "weakref", "_py_warnings", "linecache", "logging"}
+_PLUMBING |= {
+    "typing_extensions",
+    "warnings",
+    "weakref",
+    "_py_warnings",
+    "linecache",
+    "logging",
+    "annotationlib",
+}
 
 
 def is_library(module_name: str | None) -> bool:

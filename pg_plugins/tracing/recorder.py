@@ -78,9 +78,6 @@ class Recorder(TorchDispatchMode):
         """The watched storages that operators have read."""
         return {key for key in self.used if key in self._watched}
 
-    def forget(self) -> None:
-        self._values.clear()  # or they would outlive the call until the garbage collector runs
-
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Surrounds the recorder's own work, which is no part of the function."""

@@ -84,11 +84,18 @@ class Recording:
                 cutter.compile(self._crossings, last)
         finally:
             recorder.effects.restore()
-            recorder.forget()
             cutter.put_back_scratch()
         names = [self._islands.name(crossing.island) for crossing in self._crossings]
         names += ["a hook on a parameter"] * cutter.has_hooks
         return Plan(self._crossings, last, run.islands, run.scratch, list(dict.fromkeys(names)))
+
+    def __enter__(self) -> Recording:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        """Its parts refer to each other, and would keep every tensor until the collector ran."""
+        for part in (self._cutter, self.recorder, self.observer, self):
+            vars(part).clear()
 
     def differentiate(
         self, loss: Tensor, parameters: Sequence[Tensor | None]

@@ -43,7 +43,7 @@ class Run:
         self.tensors += visit.outputs
         self.arrays += [output.numpy(force=True) for output in visit.outputs]
 
-    def so_far(self) -> "Run":
+    def so_far(self) -> Run:
         """A copy that later visits leave alone."""
         other = Run(self.function, self.inputs, [])
         other.tensors, other.visits = self.tensors.copy(), self.visits.copy()

@@ -71,7 +71,7 @@ class Traced:
 
     def alongside(
         self, function: Callable[..., Any], *constants: Hashable, shows_ignored: bool = False
-    ) -> "Traced":
+    ) -> Traced:
         """Another function of the same modules, after `constants`. One `check` serves both."""
         other = self._others.get((function, constants))
         if other is None:

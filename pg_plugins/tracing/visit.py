@@ -47,6 +47,7 @@ class Visit:
         handed: Sequence[Slot],
     ) -> None:
         self.island, self._scratch = island, scratch
+        self.outputs: list[Tensor] = []
         tables = [x for x in (*args, *kwargs.values()) if type(x) in _TABLES]
         entries = list(map(_entries, tables))
         before = list(starmap(dict.get, scratch))
@@ -68,7 +69,6 @@ class Visit:
         self._parts = (result,)
         if tables or self.edits or self._left:
             self._parts += list(map(_changes, tables, entries)), self.edits, self._left
-        self.outputs: list[Tensor] = []
         self.outcome = flatten(self._parts, self.outputs), self._returned, self.hooks_a_copy
 
     def deliver(self, args: Any, kwargs: Any, tensors: list[Tensor], outputs: list[Tensor]) -> Any:

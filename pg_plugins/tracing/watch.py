@@ -48,6 +48,19 @@ class Watch:
     def holds(self) -> bool:
         return self.guard is not None and self.guard.holds()
 
+    def guard_too(self, plan: Plan, recording: Recording) -> None:
+        """Raises `Untraceable` if the plan's own islands have put it out of date already."""
+        if not self.holds():
+            self.drop()
+        guard = self.guard = self.guard or Guard(self.roots, self.gradients, self.ignored)
+        crossed = [crossing.island.owner for crossing in plan.crossings]
+        try:
+            guard.add(recording.observer, recording.recorder.read(), crossed)
+            guard.require_unaffected(recording.changed)
+        except Untraceable:
+            self.drop()
+            raise
+
     def drop(self) -> None:
         """Forget every plan. If they did not pay, wait longer before making the next."""
         if self.guard is None:
@@ -115,30 +128,20 @@ class Plans(dict[Hashable, Plan]):
             survey = Survey(watch.roots, watch.ignored)
             watch.islands.find(survey.objects)
             options = self._admit, self.allows_checks, takes_arrays
-            recording = Recording(run, survey, watch.islands, *options)
-            try:
-                plan = recording.record(self._end)
-            except Untraceable:
-                if recording.found_island and not run.effects:
-                    continue
-                raise
-            # The caller vouches for a function of its own. This catches the commonest mistakes.
-            transcripts.append(recording.recorder.transcript)
-            if transcripts[0] != transcripts[-1]:
-                raise Untraceable("it runs differently from call to call")
-            if run.visits or len(transcripts) > 1 or not recording.observer.own_code:
-                break
-        if watch.guard is not None and not watch.guard.holds():  # An island has seen to that.
-            watch.drop()
-        guard = watch.guard = watch.guard or Guard(watch.roots, watch.gradients, watch.ignored)
-        crossed = [crossing.island.owner for crossing in plan.crossings]
-        try:
-            guard.add(recording.observer, recording.recorder.read(), crossed)
-            guard.require_unaffected(recording.changed)
-        except Untraceable:
-            watch.drop()
-            raise
-        return plan
+            with Recording(run, survey, watch.islands, *options) as recording:
+                try:
+                    plan = recording.record(self._end)
+                except Untraceable:
+                    if recording.found_island and not run.effects:
+                        continue
+                    raise
+                # The caller vouches for a function of its own. This catches the commonest mistakes.
+                transcripts.append(recording.recorder.transcript)
+                if transcripts[0] != transcripts[-1]:
+                    raise Untraceable("it runs differently from call to call")
+                if run.visits or len(transcripts) > 1 or not recording.observer.own_code:
+                    watch.guard_too(plan, recording)
+                    return plan
 
 
 def _has_foreign_mode() -> bool:

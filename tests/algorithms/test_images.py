@@ -1,6 +1,7 @@
 """A large batch of images goes through the networks in pieces, and gives the same update."""
 
 import weakref
+from types import FunctionType
 
 import gymnasium as gym
 import numpy as np
@@ -75,7 +76,9 @@ def converted(monkeypatch):
         sizes.append(len(observations))
         return convert(observations, *args, **kwargs)
 
-    monkeypatch.setattr(policies, "preprocess_obs", spy)
+    # With SB3's globals it counts as SB3's code, and runs once for each size that is recorded.
+    as_sb3s = FunctionType(spy.__code__, vars(policies), closure=spy.__closure__)
+    monkeypatch.setattr(policies, "preprocess_obs", as_sb3s)
     return sizes
 
 
@@ -91,13 +94,12 @@ def assert_same(model, reference):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("trace", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_pieces_give_the_whole_batchs_update_and_logs(case, trace, small_pieces):
+def test_pieces_give_the_whole_batchs_update_and_logs(case, small_pieces):
     algorithm, settings = CASES[case]
-    whole = trained(algorithm, settings | {"trace": trace})
+    whole = trained(algorithm, settings | {"trace": False})
     small_pieces()
-    split = trained(algorithm, settings | {"trace": trace})
+    split = trained(algorithm, settings)
     assert_same(split, whole)
     logs = [dict(model.logger.name_to_value) for model in (split, whole)]
     assert "train/value_loss" in logs[1] or case == "optimal baseline"
@@ -114,7 +116,7 @@ def test_pieces_give_sb3s_update(case, peer, small_pieces):
 def test_only_a_piece_is_floats_at_a_time(case, small_pieces, converted):
     small_pieces()
     algorithm, settings = CASES[case]
-    trained(algorithm, settings | {"trace": False})
+    trained(algorithm, settings)
     assert max(converted) == PIECE
 
 
@@ -133,12 +135,13 @@ class Largest(PolicyGradientLoss):
     [
         ({}, {"features_extractor_class": Centred}),
         ({"loss_class": Largest}, {}),
+        ({"trace": False}, {}),
         ({"loss_kwargs": {"reduction": "sum"}}, {}),
     ],
 )
 def test_code_that_may_mix_rows_gets_the_whole_batch(settings, policy, small_pieces, converted):
     small_pieces()
-    trained(A2C, {"n_steps": 21, "trace": False, **settings}, **policy)
+    trained(A2C, {"n_steps": 21, **settings}, **policy)
     assert max(converted) == 42
 
 

@@ -77,7 +77,7 @@ def test_actor_follows_the_exploration_type():
 def test_a_users_loss_trains_and_is_traced():
     custom = build(PPO, loss_class=ExtraEntropy, loss_kwargs={"bonus": 0.5}, **SHORT).learn(32)
     assert_same_weights(custom, build(PPO, ent_coef=0.5, **SHORT).learn(32))
-    assert custom.fast_path["gradient"] == "traced"
+    assert custom.fast_path["gradient"] == "traced, with islands: ExtraEntropy.forward"
     assert custom.logger.name_to_value["train/loss_bonus"] < 0
 
 
@@ -92,7 +92,7 @@ def test_a_users_estimator_trains_and_is_traced():
     plain, custom = (build(PPO, advantage_class=c, **SHORT).learn(16) for c in (None, Reversed))
     assert (custom.rollout_buffer.advantages == -plain.rollout_buffer.advantages).all()
     assert not torch.allclose(weights(custom), weights(plain))
-    assert custom.fast_path["advantage"] == "traced"
+    assert custom.fast_path["advantage"] == "traced, with islands: Reversed.forward"
 
 
 def test_torchrls_own_gae_gives_the_same_run():

@@ -6,6 +6,7 @@ import io
 import itertools
 import random
 import time
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -141,11 +142,13 @@ def test_an_object_loads_as_itself_and_resumes_exactly(cls, name):
 
 class Cycling(ConstantSchedule):
     def __init__(self):
-        self.rates, self.count = itertools.cycle([0.01, 0.02, 0.03]), itertools.count(1)
+        self.rates, self.count = deque([0.01, 0.02, 0.03]), 0
         self.noise = random.Random(0), np.random.default_rng(0)
 
     def rate(self, _):
-        return next(self.rates) / next(self.count) * self.noise[0].random() * self.noise[1].random()
+        self.rates.rotate()
+        self.count += 1
+        return self.rates[0] / self.count * self.noise[0].random() * self.noise[1].random()
 
 
 @pytest.mark.parametrize("calls", [0, 3])

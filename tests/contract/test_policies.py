@@ -33,7 +33,8 @@ POLICY_KWARGS = {
 @pytest.mark.parametrize("name", POLICY_KWARGS)
 def test_policy_kwargs(name):
     ours, _ = same_weights(lambda c: tiny(c, policy_kwargs=POLICY_KWARGS[name]).learn(2 * ROLLOUT))
-    assert_traced(ours, but=["optimizer"] if name == "own optimiser" else [])
+    island = "Extractor" if "features_extractor_class" in POLICY_KWARGS[name] else None
+    assert_traced(ours, ["optimizer"] if name == "own optimiser" else [], island)
 
 
 def test_a2c_with_batch_norm():
@@ -82,13 +83,13 @@ class WithoutEntropy(ActorCriticPolicy):
 @pytest.mark.parametrize("policy", [Biased, WithoutEntropy])
 def test_subclasses(policy):
     ours, _ = same_weights(lambda cls: tiny(cls, policy=policy, ent_coef=0.1).learn(2 * ROLLOUT))
-    assert_traced(ours)
+    assert_traced(ours, island=policy.__name__)
 
 
 def test_a_policy_with_python_state():
     ours, theirs = same_weights(lambda cls: tiny(cls, policy=Counting).learn(2 * ROLLOUT))
     assert ours.policy.calls == theirs.policy.calls == 32
-    assert ours.fast_path["act"].startswith("eager: ")
+    assert ours.fast_path["act"] == "traced, with islands: Counting.forward"
 
 
 def test_hooks_fire_as_often():

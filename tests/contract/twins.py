@@ -34,11 +34,14 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5, equal_nan=True)
 
 
-def assert_traced(model, but=()):
+def assert_traced(model, but=(), island=None):
+    """Every stage is replayed whole, unless it names the `island`."""
     paths = model.fast_path
+    named = {x for x, path in paths.items() if path.startswith("traced") and f"{island}." in path}
+    assert named or not island, paths
     assert paths.keys() >= {"act", "advantage", "gradient", "optimizer"}
     slow = {stage: path for stage, path in paths.items() if path not in ("traced", "fused")}
-    assert slow.keys() <= set(but), slow
+    assert slow.keys() <= {*but, *named}, slow
 
 
 def same_weights(script, cls=PPO):

@@ -213,11 +213,16 @@ def test_a_trace_gives_the_same_result_on_other_data(make):
         data = estimator(TensorDict(dict(zip(keys, entries, strict=True)), [3, 11]))
         return data["advantage"], data["value_target"]
 
-    traced = Traced(function, [estimator, critic])
+    traced, is_own = (
+        Traced(function, [estimator, critic]),
+        callable(vars(estimator).get("baseline")),
+    )
     for seed in range(3):
         data = random_rollout(seed, 3, 11, padding=True)
         actual = traced(*(data[key].numpy() for key in keys))
-        assert traced.status == "traced"
+        assert traced.status == (
+            "traced, with islands: MonteCarlo.baseline" if is_own else "traced"
+        )
         np.testing.assert_allclose(actual, function(*(data[key] for key in keys)), atol=1e-12)
 
 

@@ -24,6 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pg_plugins.objectives import PolicyGradientLoss, PPOClipLoss
+from pg_plugins.tracing import shortcuts
 
 WIDTH, STEPS, ENTROPY = 3, 6, 0.1
 ACTIONS = [spaces.Discrete(3), spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
@@ -292,6 +293,10 @@ def run(seed, library):
     network = {"net_arch": [4], "share_features_extractor": rng.random() < 0.75}
     if lines := some(LINES, 0, 0, 1, 2, 3):
         network["features_extractor_class"] = partial(Extractor, lines=lines)
+    if (
+        edits_a_column in lines
+    ):  # A second edit of the observation would break the first's gradient.
+        network["share_features_extractor"] = True
     network["activation_fn"] = rng.choice([nn.Tanh, nn.Tanh, nn.ReLU, Activation])
     policy = type("Policy", (*some(POLICIES, 0, 0, 1, 2), ActorCriticPolicy), {})
     name, loss = (
@@ -310,6 +315,7 @@ def run(seed, library):
     has_callback = bool(by_callback)
 
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(shortcuts, "_MIN_OPERATORS", rng.choice([2, 8])))
 
         def make(change):
             if change and hasattr(effect := change(model.policy), "__enter__"):

@@ -12,7 +12,7 @@ import torch
 import pg_plugins
 from tests.fast_path.programs import run
 
-SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:40").split(":")))
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")

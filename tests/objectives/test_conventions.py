@@ -184,7 +184,8 @@ def test_one_call_gives_the_traced_update(kind, distribution):
         moved = weights(twin) - 0.05 * gradient(twin(batch), twin)
         torch.nn.utils.vector_to_parameters(moved, twin.parameters())
     assert_close(weights(loss), weights(twin))
-    assert step.status["gradient"] == "traced"
+    islands = ", with islands: module.3 (GearAndPush.forward)" * (distribution == "composite")
+    assert step.status["gradient"] == f"traced{islands}"
 
 
 @pytest.mark.parametrize("method", ["ppo", "trpo"])

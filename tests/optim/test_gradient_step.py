@@ -67,7 +67,10 @@ def test_equals_backward_clip_and_step(make, path, shape):
     close(loss.state_dict(), plain.state_dict())
     close(step.optimizer.state_dict()["state"], optimizer.state_dict()["state"])
     close([p.grad for p in loss.parameters()], [p.grad for p in plain.parameters()])
-    assert step.status == {"gradient": "traced", "optimizer": path}
+    assert step.status == {
+        "gradient": "traced, with islands: Regression.forward",
+        "optimizer": path,
+    }
 
 
 def test_parameters_keep_their_memory():

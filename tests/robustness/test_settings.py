@@ -115,6 +115,6 @@ def test_numpy_scalars_are_numbers_and_negative_entropy_is_legal(name):
 def test_progress_stays_between_0_and_1(name):
     asked = []
     model = tiny(name, trace=False, learning_rate=lambda p: asked.append(p) or 3e-4 * p)
-    model.learn(ROLLOUT + 5).learn(5, reset_num_timesteps=False)
+    model.learn(5).learn(5 * ROLLOUT + 5, reset_num_timesteps=False)
     assert (min(asked), max(asked)) == (0, 1)
     assert model.policy.optimizer.param_groups[0]["lr"] == 0

@@ -9,10 +9,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pg_plugins.tracing import Traced
+from pg_plugins.tracing import Traced, shortcuts
 from tests.tracing.compare import Training, assert_same, batches, eager, plain_training
 
 CALLS = batches(5, 3, count=8)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks_are_replayed(monkeypatch):
+    monkeypatch.setattr(shortcuts, "_MIN_OPERATORS", 4)
 
 
 def block(*middle):

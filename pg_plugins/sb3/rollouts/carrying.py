@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Carrying:
     """Every context here is a list of arrays, in the order of `context_keys`."""
 
-    def __init__(self, model: "Collecting", policy: Any, env: VecEnv, use_masking: bool) -> None:
+    def __init__(self, model: Collecting, policy: Any, env: VecEnv, use_masking: bool) -> None:
         self._model, self._env, self._reads_masks = model, env, use_masking
         self._history: list[list[np.ndarray]] = []
         self.remembers, self.masks = is_recurrent(policy), None

@@ -27,7 +27,7 @@ _PLAIN_FLOATS = (np.float32, np.float64)
 class Recording:
     def __init__(
         self,
-        model: "Collecting",
+        model: Collecting,
         buffer: RolloutBuffer,
         horizon: FixedSteps,
         carrying: Carrying | None,
