@@ -22,7 +22,9 @@ class Backup:
         self.save()
 
     def save(self) -> None:
-        self._saved = list(map(np.ndarray.tobytes if self._in_numpy else Tensor.clone, self._live))
+        self._saved: list[Any] = list(
+            map(np.ndarray.tobytes if self._in_numpy else Tensor.clone, self._live)
+        )
 
     def restore(self) -> None:
         for tensor, live, saved in zip(self._tensors, self._live, self._saved, strict=True):

@@ -123,6 +123,7 @@ class FlatOptimizer:
         self._ends = [0, *accumulate(parameter.numel() for parameter in parameters)]
         self._used: Used | None = None  # what the runs were planned for
         self._runs: list[_Run] = []
+        self._places: list[Any] = []  # where the stepped parameters were in memory
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
 
     @property
@@ -196,7 +197,7 @@ class FlatOptimizer:
         runs = ([n for _, n in run] for _, run in groupby(enumerate(stepped), likeness))
         self._runs = [self._join(run, groups[id(stepped[run[0]])]) for run in runs]
         self._array = self._weights.numpy()
-        self._stepped, self._places = stepped, list[Any]()
+        self._stepped, self._places = stepped, []
         self._kernel, self._planned, self._used = _KERNELS[type(optimizer)], self._settings(), used
         self.follow()
         return True

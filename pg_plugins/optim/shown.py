@@ -19,6 +19,7 @@ class ShownGradient:
         self._parameters, self._gradient = parameters, gradient
         self._views: list[Tensor | None] = []
         self._used: Used | None = None
+        self._holders = 0
 
     def show(self, used: Used) -> None:
         in_place = used == self._used and all(

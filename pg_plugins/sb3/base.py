@@ -299,7 +299,7 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         policy, rows = self._trained_policy(), rollout.rows()
         count = rollout.buffer.rewards.size
         size = piece_size(rows.values(), count) or 1024
-        batches = as_tensordict(rows).split(size if self.trace else count)
+        batches: Any = as_tensordict(rows).split(size if self.trace else count)
         batches = batches if rollout.is_private else (batch.clone() for batch in batches)
         set_mode(policy, False)
         with nullcontext() if self.device.type == "cpu" else unvalidated():

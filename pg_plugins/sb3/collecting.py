@@ -36,7 +36,7 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
     _last_episode_starts: Any
     _episode_steps: np.ndarray | None = None  # each env's t, if the algorithm needs it
     _memory: Sequence[np.ndarray] = ()  # a recurrent policy's, after the latest step
-    _looked_at: tuple[Any, int, bool] = None, 0, True
+    _looked_at: tuple[Any, float, bool] = None, 0, True
     use_masking: bool
 
     @cached_property

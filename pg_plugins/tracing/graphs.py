@@ -92,7 +92,7 @@ class Captured:
             return True
         for key in records.graphs:
             del records.eager_calls[key], records.reasons[key]
-        records.snapshot, records.graphs, records.ready = None, {}, set()
+        records.guard, records.graphs, records.ready = None, {}, set()
         return False
 
     def unchecked(self, *arrays: np.ndarray | Tensor) -> Outputs:

@@ -168,7 +168,7 @@ class Guard:
             yield from filter(self._is_used, item._modules.values())
             return
         self._modules += [item] * is_module
-        named = (self._names.intersection(library_names(type(item)))) | self._own_names
+        named = (self._names.intersection(library_names(item))) | self._own_names
         tables = [item._buffers] if is_module and item._buffers else []
         if is_module:
             yield item._parameters

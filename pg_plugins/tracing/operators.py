@@ -100,7 +100,7 @@ def _elementwise(function: Callable[..., Any], b: Builder, like: Tensor, *xs: Op
     return b.map(function, *(b.cast(x, like.dtype) for x in xs))
 
 
-def _compare(function: np.ufunc, b: Builder, like: Tensor, x: Tensor, y: Operand) -> Tensor:
+def _compare(function: Any, b: Builder, like: Tensor, x: Tensor, y: Operand) -> Tensor:
     dtype = torch.result_type(x, y)
     return b.map(function, b.cast(x, dtype), b.cast(y, dtype), dtype=torch.bool)
 

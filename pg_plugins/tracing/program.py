@@ -42,8 +42,8 @@ class Program:
         first, second = _stages(steps, inputs[-1]) if staged else (steps, [])
         steps, carried = first + second, [step.args for step in second]
         made_later = set(map(storage, tensors_in([step.outs for step in second])))
-        carried = [value for value in tensors_in(carried) if storage(value) not in made_later]
-        memory = _Memory(scratch, steps, [*inputs, *tensors_in(outputs), *carried], kept)
+        lasting = [value for value in tensors_in(carried) if storage(value) not in made_later]
+        memory = _Memory(scratch, steps, [*inputs, *tensors_in(outputs), *lasting], kept)
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
         self._calls = [partial(step.function, *step.bind(memory)) for step in steps]
         self._second_stage = self._calls[len(first) :]

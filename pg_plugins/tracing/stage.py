@@ -133,7 +133,7 @@ class _Replayed(torch.autograd.Function):
 
 
 # `apply`, without the search for `vmap`'s tensors. A stage never runs inside that.
-_replayed = super(torch.autograd.Function, _Replayed).apply  # type: ignore[misc]
+_replayed = super(torch.autograd.Function, _Replayed).apply
 
 
 class _Gate(torch.autograd.Function):

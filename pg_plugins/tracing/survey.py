@@ -1,7 +1,7 @@
 """The modules, tensors and Python state that a function can reach from what it watches."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -38,9 +38,9 @@ class Survey:
         self.scratch: list[Slot] = [
             (vars(x), name)
             for x in plain
-            for name in sorted({*vars(x), *library_names(type(x))}.intersection(ignored))
+            for name in sorted({*vars(x), *library_names(x)}.intersection(ignored))
         ]
-        self._containers = [x for x in items if isinstance(x, Container)] + namespaces
+        self._containers: list[Any] = [x for x in items if isinstance(x, Container)] + namespaces
         self._leaves = [x for x in self.tensors.values() if x.is_leaf]
         self.look()
 
@@ -69,9 +69,9 @@ class Survey:
             if id(now) in changed:
                 now.clear()
                 now.extend(before) if isinstance(now, list) else now.update(before)
-        for leaf, before in zip(self._leaves, self._gradients, strict=True):
+        for leaf, gradient in zip(self._leaves, self._gradients, strict=True):
             if id(leaf) in changed:
-                leaf.grad = before
+                leaf.grad = gradient
 
 
 def reachable(roots: Iterable[Any], attributes: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -92,7 +92,7 @@ def reachable(roots: Iterable[Any], attributes: Callable[[Any], Iterable[Any]]) 
 
 def has_attributes(item: Any) -> bool:
     """Whether this is an object whose attributes may decide what a recording holds."""
-    return _has_attributes(type(item))
+    return _has_attributes(type(item))  # type: ignore[arg-type]
 
 
 @lru_cache(1024)
@@ -109,10 +109,9 @@ def has_memory(tensor: Tensor) -> bool:
     return plain and not nn.parameter.is_lazy(tensor)
 
 
-@lru_cache(1024)
-def library_names(kind: type) -> Collection[str]:
+def library_names(item: Any) -> Collection[str]:
     """The attributes that library code may read on an instance: those that its classes mention."""
-    return _mentioned_by(tuple(base for base in kind.__mro__ if is_library(base.__module__)))
+    return _mentioned_by(type(item).__mro__)
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -124,10 +123,12 @@ def names_in(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-@cache
+@lru_cache(1024)
 def _mentioned_by(classes: tuple[type, ...]) -> frozenset[str]:
     if len(classes) != 1:
         return frozenset().union(*(_mentioned_by((kind,)) for kind in classes))
+    if not is_library(classes[0].__module__):
+        return frozenset()
     names = set(vars(classes[0]))
     for member in vars(classes[0]).values():
         member = member.fget if isinstance(member, property) else member
@@ -140,7 +141,7 @@ def _mentioned_by(classes: tuple[type, ...]) -> frozenset[str]:
 
 def _library_attributes(ignored: Collection[str], item: Any) -> list[Any]:
     """A user's own attributes, such as a log or the env, are for islands alone to read."""
-    names = library_names(type(item))
+    names = library_names(item)
     return [
         value
         for name, value in vars(item).items()

@@ -1,6 +1,6 @@
 """Takes the tensors out of the values that pass to and from islands, and puts others in."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -13,7 +13,7 @@ from torch.distributions import Distribution, Transform
 
 from pg_plugins.tracing.known import is_library
 
-Shape = Hashable  # A tree without its tensors. Two are equal if the trees differ only in those.
+Shape = Any  # A tree without its tensors. Two are equal if the trees differ only in those.
 Build = Callable[[Iterator[Tensor]], Any]
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device}
 

@@ -66,7 +66,7 @@ class Visit:
         if tables:
             self._returned = next((n for n, x in enumerate(tables) if x is result), None)
             result = result if self._returned is None else None
-        self._parts = (result,)
+        self._parts: tuple[Any, ...] = (result,)
         if tables or self.edits or self._left:
             self._parts += list(map(_changes, tables, entries)), self.edits, self._left
         self.outcome = flatten(self._parts, self.outputs), self._returned, self.hooks_a_copy
@@ -119,7 +119,7 @@ class Visit:
 def _entries(table: Any) -> dict[Any, Any]:
     if type(table) is dict:
         return dict(table)
-    entries = {}
+    entries: dict[Any, Any] = {}
     for key, value in table._tensordict.items():
         if type(value) is TensorDict:
             entries |= {(key, *inner): x for inner, x in _entries(value).items()}

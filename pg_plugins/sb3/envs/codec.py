@@ -111,7 +111,7 @@ def _plain_observation_space(space: Any) -> spaces.Space:
 def _plain_action_space(space: spaces.Space) -> spaces.Space:
     if is_composite(space):
         return flat_space(space)
-    if isinstance(space, spaces.Box) and not np.isfinite([space.low, space.high]).all():
+    if isinstance(space, spaces.Box) and not np.isfinite(np.array([space.low, space.high])).all():
         low, high = finite_bounds(np.array([space.low, space.high]))
         return spaces.Box(low, high, space.shape, space.low.dtype.type)
     if isinstance(space, spaces.MultiBinary) and not isinstance(space.n, int):

@@ -73,7 +73,7 @@ class WholeEpisodes(FixedSteps):
             self._started[dones] = self._steps + 1 + self._resets
             self._unfinished = bool(self._playing.any())
             if self._unfinished:
-                self._deadline = self._started[self._playing].min() + self._n_steps
+                self._deadline = int(self._started[self._playing].min()) + self._n_steps
         return counted
 
     def finish(self, buffer: RolloutBuffer) -> None:

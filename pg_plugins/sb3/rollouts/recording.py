@@ -175,7 +175,7 @@ class Recording:
     def _require_finite(self, **quantities: np.ndarray) -> None:
         for name, array in quantities.items():
             if not is_finite(array):
-                step, env = np.argwhere(~np.isfinite(array))[0]
+                step, env = np.argwhere(~np.isfinite(array))[0].tolist()
                 raise not_finite(name, env, self._first_step + (step + 1) * self._n_envs)
 
     def _keep(self, results: Sequence[np.ndarray], has_values: bool) -> None:
@@ -192,7 +192,7 @@ class Recording:
         if actions is not None and not is_finite(actions):
             quantity, array = "action that the policy chose", actions
         self._model._last_obs = None  # so that the next `learn` resets the env
-        env = np.argwhere(~np.isfinite(array))[0, 0]
+        env = np.argwhere(~np.isfinite(array))[0, 0].item()
         raise not_finite(quantity, env, self._model.num_timesteps)
 
 
