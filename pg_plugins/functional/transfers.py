@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CUDA_TYPES = {"cuda"}  # The types of device that have pinned memory and graphs.
+CUDA_TYPES = {"cuda"}  # The types of device that have pinned memory.
 _MAX_PINNED_BYTES = 2**27  # Torch never gives pinned memory back to the system.
 
 

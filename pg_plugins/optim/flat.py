@@ -126,10 +126,18 @@ class FlatOptimizer:
         self._places: list[Any] = []  # where the stepped parameters were in memory
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
 
-    @property
-    def status(self) -> str:
-        """The latest step's path."""
-        return f"eager: {reason}" if (reason := obstacle(self._optimizer)) else "fused"
+    def obstacle(self) -> str | None:
+        """Why only the optimiser's own `step` will do."""
+        optimizer = self._optimizer
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if type(optimizer) not in _KERNELS or not is_known(type(optimizer).step):
+            return f"{type(optimizer).__name__} has a step of its own"
+        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+            return "the optimiser has a hook"
+        # A scheduler's wrapper only notes that there has been a step, as `step` does too.
+        own = vars(optimizer).get("step")
+        wrapped = own is not None and not hasattr(own, "_wrapped_by_lr_sched")
+        return "the optimiser's step is wrapped" if wrapped else None
 
     def check(self) -> bool:
         """Whether the optimiser is as the last step left it. If not, the next one plans afresh."""
@@ -178,15 +186,15 @@ class FlatOptimizer:
         # The runs hold the state's memory, so a tensor that replaces one has another address.
         state = [x for entry in optimizer.state.values() for x in entry.values()]
         addresses = [x.data_ptr() if type(x) is Tensor else id(x) for x in state]
-        return addresses, groups, obstacle(optimizer)
+        return addresses, groups, self.obstacle()
 
     def _plan(self, used: Used) -> bool:
+        if not self._gradient.is_cpu:
+            return False
         optimizer, self._used = self._optimizer, None
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         stepped = {n: p for n, p in enumerate(self._parameters) if used[n] and id(p) in groups}
-        if obstacle(optimizer) or not all(
-            self._is_ready(p, groups[id(p)]) for p in stepped.values()
-        ):
+        if self.obstacle() or not all(self._is_ready(p, groups[id(p)]) for p in stepped.values()):
             return False
 
         def likeness(entry: tuple[int, int]) -> tuple[Any, ...]:
@@ -224,19 +232,6 @@ class FlatOptimizer:
 
 def _places(parameters: Collection[Tensor]) -> list[Any]:
     return [*map(Tensor.data_ptr, parameters), *map(Tensor.stride, parameters)]
-
-
-def obstacle(optimizer: optim.Optimizer) -> str | None:
-    """Why only the optimiser's own `step` will do."""
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if type(optimizer) not in _KERNELS or not is_known(type(optimizer).step):
-        return f"{type(optimizer).__name__} has a step of its own"
-    if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
-        return "the optimiser has a hook"
-    # A scheduler's wrapper only notes that there has been a step, as `step` does too.
-    own = vars(optimizer).get("step")
-    wrapped = own is not None and not hasattr(own, "_wrapped_by_lr_sched")
-    return "the optimiser's step is wrapped" if wrapped else None
 
 
 def views(vector: Tensor, like: Sequence[Tensor]) -> Iterator[Tensor]:

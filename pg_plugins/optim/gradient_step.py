@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from torch import Tensor, nn
 
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
-from pg_plugins.optim.captured import CapturedOptimizer
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
 from pg_plugins.optim.pieces import Shares
 from pg_plugins.optim.shown import ShownGradient
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, differentiate, threads_for
-from pg_plugins.tracing.graphs import Captured
 from pg_plugins.tracing.known import is_known
+from pg_plugins.tracing.on_device import OnDevice
 from pg_plugins.tracing.validation import unvalidated
 
 
@@ -30,8 +28,7 @@ class GradientStep:
     """Call it with a batch to take one step on the sum of a loss module's ``loss_*`` outputs.
 
     The result is that of ``backward``, ``clip_grad_norm_`` and ``optimizer.step``. The first two
-    are traced, and on CUDA all three are captured as graphs. If the update overflows, the weights
-    are put back and ``ValueError`` is raised.
+    are traced. If the update overflows, the weights are put back and ``ValueError`` is raised.
 
     Args:
         loss_module: Any TorchRL loss.
@@ -65,11 +62,13 @@ class GradientStep:
     @property
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
-        optimizer = self._flat.status if self._trace else "eager: tracing is turned off"
-        optimizer = (
-            "eager: zero_grad or clip_grad_norm_ is replaced" if self._by_torch else optimizer
-        )
-        return {"gradient": self._latest.status, "optimizer": optimizer}
+        reason = self._flat.obstacle() if self._trace else "tracing is turned off"
+        reason = reason or ("zero_grad or clip_grad_norm_ is replaced" if self._by_torch else None)
+        reason = reason or (None if self._vector.is_cpu else f"it runs on {self.device.type}")
+        return {
+            "gradient": self._latest.status,
+            "optimizer": f"eager: {reason}" if reason else "fused",
+        }
 
     @property
     def device(self) -> torch.device:
@@ -167,19 +166,18 @@ class GradientStep:
         self._used: Used = (False,) * len(parameters)
         self._limit = self._vector.new_zeros(())
         self._limit_value = math.nan
-        on_cpu = self._vector.is_cpu
-        self._unread = StatsQueue() if self._trace and not on_cpu else None
-        stepper = FlatOptimizer if on_cpu else CapturedOptimizer
-        self._flat = stepper(self.optimizer, parameters, self._vector)
+        self._unread = StatsQueue() if self._trace and not self._vector.is_cpu else None
+        self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
         self._shown = ShownGradient(parameters, self._vector)
-        kind: Any = partial(Traced, trains=True) if on_cpu else partial(Captured, gradients=True)
-        self._guard = kind(
+        traced = Traced(
             tuple,
             [self.loss_module, parameters, self.held, self._vector, self._limit],
+            trains=True,
             ignored=self._ignored,
             device=self._vector.device,
             enabled=self._trace,
         )
+        self._guard = OnDevice(tuple, self.device, gradients=True) if self._unread else traced
         self._latest = self._guard
 
     def _check(self) -> None:
@@ -212,7 +210,7 @@ class GradientStep:
         held = set(map(id, self.held))
         free = [None if id(p) in held else p for p in self._parameters]
         gradients, rest = differentiate(loss, free)
-        if rest is not None and not self._vector.is_cpu:  # so that a graph holds all of it
+        if rest is not None and not self._vector.is_cpu:  # Its statistics are read later.
             gradients, rest = self._backward(rest), None
         used = tuple(gradient is not None for gradient in gradients)
         if any(used):

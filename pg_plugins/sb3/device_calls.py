@@ -9,23 +9,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pg_plugins.functional.transfers import on_host
-from pg_plugins.sb3.policy_calls import SCRATCH, Given, Observation, PolicyCalls
-from pg_plugins.tracing.graphs import Captured
+from pg_plugins.sb3.policy_calls import Given, Observation, PolicyCalls
+from pg_plugins.tracing.on_device import OnDevice
 from pg_plugins.tracing.validation import unvalidated
 
 
 class DeviceCalls(PolicyCalls):
-    """Acting is a CUDA graph. The methods that end in `on_device` take and give tensors."""
+    """The methods that end in `on_device` take and give tensors."""
 
     def __init__(self, policy: ActorCriticPolicy, trace: bool, unsquashed: bool) -> None:
         super().__init__(policy, trace, unsquashed)
-        self._acting = Captured(
-            self._act_unchecked, [policy], ignored=SCRATCH, device=policy.device
-        )
-
-    def check(self) -> None:
-        if not self._acting.check():
-            self._inspect()
+        self._acting = OnDevice(self._act_unchecked, policy.device)
 
     def act(
         self, observation: Observation, given: Given, with_values: bool, watched: bool
@@ -34,7 +28,7 @@ class DeviceCalls(PolicyCalls):
         return on_host(outputs if with_values else outputs[:2])
 
     def act_on_device(self, observation: Any, given: Given = ()) -> list[Any]:
-        """As `act` with values. The next call may overwrite the results."""
+        """As `act` with values."""
         self.latest = self._acting  # type: ignore[assignment]
         return list(self._with_noise(self._acting.unchecked, observation, self._keys, given))
 

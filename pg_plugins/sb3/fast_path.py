@@ -37,7 +37,7 @@ class FastPath(Collecting, Parts):
 
     @property
     def fast_path(self) -> dict[str, str]:
-        """Each stage that has run, as "traced" and any islands, "fused", "captured" or "eager"."""
+        """Each stage that has run: "traced" and any islands, "fused", or "eager" and why."""
         traces = self._current_traces()
         report = {"rollout": traces.rollout} if traces.rollout else {}
         if traces.calls is not None:

@@ -65,9 +65,6 @@ def test_it_learns_and_predicts_as_on_the_cpu(device, algorithm, kind):
     model.train()
     on_cpu.train()
     assert_close(model, on_cpu, atol=2e-4)
-    waits = "eager: it waits for the device" if kind in ("lstm", "gru") else "captured"
-    paths = model.fast_path
-    assert (paths["act"], paths["gradient"]) == ("captured", waits), paths
     assert any(not x.equal(before[name]) for name, x in weights(model).items())
 
     seen = model.env.reset()
@@ -79,9 +76,6 @@ def test_it_learns_and_predicts_as_on_the_cpu(device, algorithm, kind):
 @on_each_device
 def test_a_saved_model_goes_on_learning_anywhere(device):
     model = learn(build("PPO", "mlp", device), 2)
-    assert model.fast_path["optimizer"] == "captured"
-    groups = build("PPO", "mlp", "cpu").policy.optimizer.state_dict()["param_groups"]
-    assert model.policy.optimizer.state_dict()["param_groups"] == groups
     for kind, place in itertools.product((None, stable_baselines3.PPO), ("cpu", device)):
         loaded = learn(reloaded(model, games(), kind, device=place), 1)
         assert {float(state["step"]) for state in loaded.policy.optimizer.state.values()} == {12}
@@ -107,7 +101,6 @@ def test_a_device_without_double_precision():
     with mps_rules():
         model = learn(build("PPO", "dict", STAND_IN, normalize_rewards=True), 2)
     assert model.policy.device.type == STAND_IN
-    assert model.fast_path["gradient"] == model.fast_path["act"] == "eager: it runs on standin"
     assert_close(model, learn(build("PPO", "dict", STAND_IN, normalize_rewards=True), 2))
 
 

@@ -63,7 +63,7 @@ def test_the_results_are_those_of_the_path_through_numpy(device, case):
 def test_waits_do_not_grow_with_steps_or_minibatches(device, env):
     def waits(**settings):
         model = small("PPO", env(device), device, batch_size=8, **settings)
-        model.learn(500 if device == "cuda" else 1)  # A real capture waits, once for each shape.
+        model.learn(1)
         return count_waits(device, lambda: model.learn(1, reset_num_timesteps=False))
 
     few, many = waits(n_steps=5, n_epochs=1), waits(n_steps=10, n_epochs=2)
