@@ -152,7 +152,7 @@ class Traced:
                 keys[count] = tuple([((count, *shape), dtype) for shape, dtype in layout])
             plan = self._plans.get(keys[count])
             if plan is None or plan.crossings:
-                return self.unchecked(*[array.take(rows, 0) for array in arrays])
+                return self.unchecked(*[array[rows] for array in arrays])
             program = plan.last.program
             for position, buffer in program.inputs:
                 arrays[position].take(rows, 0, buffer, "clip")
