@@ -18,15 +18,21 @@ from pg_plugins.tracing.gradients import Rest, has_hooks, leaves_of, quiet_gradi
 from pg_plugins.tracing.plan import Crossing, Ending
 from pg_plugins.tracing.program import Program, live_steps
 from pg_plugins.tracing.recorder import Recorder
+from pg_plugins.tracing.scratch import Scratch
 from pg_plugins.tracing.stage import Derivative, Leaf, Stage
-from pg_plugins.tracing.survey import Slot, Survey
+from pg_plugins.tracing.survey import Survey
 from pg_plugins.tracing.trees import Build, builder, flatten, opaque_items
 
 
 class Cutter:
-    """Args:
-    watched: A block in which the recorder listens.
-    takes_arrays: Whether the function's inputs are always laid out alike in memory.
+    """Follows one recording, and keeps track of which shadow stands for which real tensor.
+
+    Args:
+        watched: Makes a block in which the recorder listens.
+        takes_arrays: Whether the function's inputs are always laid out alike in memory.
+
+    Attributes:
+        has_hooks: Whether a parameter's gradient must go through torch, for its hooks.
     """
 
     def __init__(
@@ -42,10 +48,12 @@ class Cutter:
         self._positions: dict[int, int] = {}  # in that list, by id
         self._inputs: list[Tensor] = []  # their values
         self._count = 0  # how many of them are the function's inputs
+        self._own = 0  # how many of the latest stage's tensors are not in scratch attributes
+        # Each stage's steps, the values that it hands on, and those that its derivative reads.
         self._parts: list[tuple[list[Step], list[Tensor], list[Tensor]]] = []
-        self._roots: list[tuple[Leaf, Tensor]] = []
+        self._roots: list[tuple[Leaf, Tensor]] = []  # where torch goes on, each with a gradient
         self.has_hooks = False
-        self.note_scratch()
+        self.scratch = Scratch(survey.scratch, self._is_input)
 
     @property
     def operators(self) -> int:
@@ -61,34 +69,20 @@ class Cutter:
         self._count = len(shadows) if are_inputs else self._count
         return shadows
 
-    def note_scratch(self) -> None:
-        """The scratch attributes hold real values now."""
-        self._real = [holder.get(name) for holder, name in self._survey.scratch]
-
-    def put_back_scratch(self) -> None:
-        """Take the shadows out of the scratch attributes, before real code sees them."""
-        pairs = zip(self._survey.scratch, self._real, strict=True)
-        self._taken = [(x, name, x[name], real) for (x, name), real in pairs if name in x]
-        for holder, name, _, real in self._taken:
-            holder[name] = real
-
-    def resume_scratch(self) -> None:
-        for holder, name, shadow, real in self._taken:
-            if holder.get(name) is real and self._is_input(shadow):
-                holder[name] = shadow
-
     def require_watched(self, items: Iterable[Any]) -> None:
+        """An object that is not taken apart can cross only if the guard covers it."""
         for item in items:
             if id(item) not in self._survey.objects:
                 raise NeedsIsland(f"a {type(item).__name__} passes between two kinds of code")
 
     def stage(self, handed: Any, is_last: bool) -> tuple[Stage, list[Tensor]]:
         """Ends a stage that hands this on. Also gives the shadows in it."""
-        recorder, slots, tensors = self._recorder, self._set_scratch(), list[Tensor]()
+        recorder, slots, tensors = self._recorder, self.scratch.with_shadows(), list[Tensor]()
         flatten(handed, own := list[Tensor]())
         shape = flatten((handed, [holder[name] for holder, name in slots]), tensors)
         self.require_watched(opaque_items(shape))
         self._own = len(own)
+        # A tensor is made by the stage, is a module's own, or is a view of an input.
         made, fixed, views = list[Tensor](), list[Tensor](), list[Tensor]()
         for tensor in {id(x): x for x in tensors}.values():
             if id(tensor) in self._survey.tensors:
@@ -123,6 +117,7 @@ class Cutter:
     def differentiate(
         self, loss: Tensor, parameters: Sequence[Tensor | None]
     ) -> tuple[list[Tensor | None], Rest]:
+        """Records the backward pass as far as the parameters and the islands' outputs."""
         wanted = self._positions.keys() | set(map(id, parameters))
         leaves = {key: leaf for key, leaf in leaves_of(loss).items() if key in wanted}
         gradients = quiet_gradients([loss], [*leaves.values()], None) if leaves else ()
@@ -133,12 +128,13 @@ class Cutter:
         return [found.get(id(x)) for x in parameters], _rest if self._roots else None
 
     def ending(self, outputs: Sequence[Any], shows_scratch: bool, staged: bool) -> Ending:
+        """Ends the last stage of a function that returns arrays."""
         recorder, shown = self._recorder, list[Any]()
         everything = *outputs, *(gradient for _, gradient in self._roots)
         values = [recorder.value(x) if isinstance(x, Tensor) else x for x in everything]
         steps = recorder.builder.take_steps()
         done = set(map(id, live_steps(steps, values)))
-        for holder, name in self._set_scratch() if shows_scratch else ():
+        for holder, name in self.scratch.with_shadows() if shows_scratch else ():
             shape = flatten(holder[name], tensors := list[Tensor]())
             self.require_watched(opaque_items(shape))
             needs, make = list(map(recorder.value, tensors)), partial(_from_arrays, builder(shape))
@@ -196,12 +192,6 @@ class Cutter:
         if id(leaf) not in self._positions and id(leaf) not in self._survey.tensors:
             raise Untraceable("it needs the gradient of a tensor that belongs to no module")
         return self._positions.get(id(leaf), leaf)
-
-    def _set_scratch(self) -> list[Slot]:
-        """The scratch attributes that hold shadows. The caller sees to those that are inputs."""
-        pairs = zip(self._survey.scratch, self._real, strict=True)
-        changed = [(x, name) for (x, name), real in pairs if x.get(name) is not real]
-        return [(holder, name) for holder, name in changed if not self._is_input(holder[name])]
 
     def _is_input(self, item: Any) -> bool:
         return self._positions.get(id(item), self._count) < self._count

@@ -88,9 +88,11 @@ class Ending:
 
 @dataclass
 class Plan:
-    """Attributes:
-    islands: All that there were when it was recorded, crossed or not.
-    names: What really runs.
+    """How to replay one function for one layout of its inputs.
+
+    Attributes:
+        islands: All that there were when it was recorded, crossed or not.
+        names: What really runs.
     """
 
     crossings: list[Crossing]

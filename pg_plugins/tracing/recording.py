@@ -28,9 +28,12 @@ from pg_plugins.tracing.trees import opaque_items
 
 
 class Recording:
-    """Args:
+    """One attempt to make a plan. Use it in a `with` block.
+
+    Args:
         admit: Is shown each island before it runs, and may raise `Untraceable`.
         allows_checks: Whether a replay may be called off by a check of its data.
+        takes_arrays: Whether the function's inputs are always laid out alike in memory.
 
     Attributes:
         changed: What the islands have changed.
@@ -75,16 +78,17 @@ class Recording:
                         result = run.function(*shadows)
                     self._require_same_state()
                 except Exception as error:  # The real call will raise it again.
+                    self._survey.restore()
                     raise Untraceable(f"it raises {type(error).__name__}") from error
-                finally:
-                    if sys.exc_info()[0]:
-                        self._survey.restore()
+                except BaseException:
+                    self._survey.restore()
+                    raise
             with recorder.attempt():
                 last = end(cutter, result)
                 cutter.compile(self._crossings, last)
         finally:
             recorder.effects.restore()
-            cutter.put_back_scratch()
+            cutter.scratch.put_back_real_values()
         names = [self._islands.name(crossing.island) for crossing in self._crossings]
         names += ["a hook on a parameter"] * cutter.has_hooks
         return Plan(self._crossings, last, run.islands, run.scratch, list(dict.fromkeys(names)))
@@ -113,7 +117,7 @@ class Recording:
                     stage, tensors = self._cutter.stage(handed, is_last=False)
                 crossing = Crossing(stage, island)
                 crossing.copies = self._cutter.copies(stage)
-            self._cutter.put_back_scratch()
+            self._cutter.scratch.put_back_real_values()
             try:
                 visit = self._patches.without(crossing.visit, self._run)
             except Deviation as error:
@@ -121,7 +125,7 @@ class Recording:
             finally:
                 self.changed += self._survey.changes()
                 self._survey.look()
-                self._cutter.note_scratch()
+                self._cutter.scratch.note_real_values()
             crossing.outcome = visit.outcome
             island.shortcuts.remove_unused()
             with self.recorder.attempt(), self._refusing(island):
@@ -135,7 +139,7 @@ class Recording:
             crossing.layouts = [(x.shape, x.dtype, x.requires_grad) for x in visit.outputs]
             self._crossings.append(crossing)
             self._run.receive(visit)
-            self._cutter.resume_scratch()
+            self._cutter.scratch.put_back_inputs()
         return visit.deliver(args, kwargs, tensors, shadows)
 
     @contextmanager

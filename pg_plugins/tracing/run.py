@@ -22,10 +22,12 @@ class Reached(BaseException):
 
 
 class Run:
-    """Attributes:
-    tensors: The function's inputs, and then the outputs of each visit.
-    arrays: The same, as programs take them.
-    effects: For each stage that has begun, what it changes, as it was before.
+    """What one call has done so far.
+
+    Attributes:
+        tensors: The function's inputs, and then the outputs of each visit.
+        arrays: The same, as programs take them.
+        effects: For each stage that has begun, what it changes, as it was before.
     """
 
     def __init__(

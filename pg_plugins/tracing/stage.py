@@ -39,11 +39,14 @@ class Derivative:
 
 @dataclass
 class Stage:
-    """Attributes:
-    build: Makes what is handed on, and the values for the `slots`, of the tensors in `order`.
-    order: Positions among the tensors that it makes, the run's, the `fixed` and the `views`.
-    fixed: Parameters and buffers.
-    views: Each is a position among the run's inputs, and the layout of a view of that one.
+    """Call it to replay its program, and to put together an island's arguments.
+
+    Attributes:
+        build: Makes what is handed on, and the values for the `slots`, of the tensors in `order`.
+        slots: The scratch attributes that it sets.
+        order: Positions among the tensors that it makes, the run's, the `fixed` and the `views`.
+        fixed: Parameters and buffers.
+        views: Each is a position among the run's inputs, and the layout of a view of that one.
     """
 
     build: Build
