@@ -145,7 +145,7 @@ class PPO(Algorithm):
         step, too_far = self._gradient_step(), False
         history: list[Stats] = []
         minibatches, limit = Minibatches(step, rollout, self.batch_size), self.target_kl
-        with step.updating(self.batch_size or rollout.buffer.rewards.size):
+        with step.updating(self.batch_size or rollout.buffer.rewards.size, limit is not None):
             for epoch in range(self.n_epochs):
                 if epoch and self.recompute_advantages:
                     self._estimate_again(rollout)

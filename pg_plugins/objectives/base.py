@@ -174,7 +174,10 @@ class PolicyLoss(LossModule):
 
     def register_coefficient(self, name: str, value: float | None) -> None:
         """Keep ``value`` as a buffer of the actor's dtype and device."""
-        like = next(self.parameters(), torch.empty(0))
+        trained = (x for x in self.parameters() if x.requires_grad and x.is_floating_point())
+        like = next(trained, None)
+        if like is None:
+            like = torch.empty(0, device=next(self.parameters(), torch.empty(0)).device)
         kind: Any = {"dtype": like.dtype, "device": like.device}
         self.register_buffer(name, None if value is None else torch.tensor(float(value), **kind))
 

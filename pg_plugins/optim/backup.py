@@ -14,6 +14,7 @@ class Backup:
 
     def __init__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
         self._parameters, self._tensors = parameters, [*parameters, *buffers]
+        self._tensors = [tensor for tensor in self._tensors if tensor.layout == torch.strided]
         self._live: list[Any] = [tensor.detach() for tensor in self._tensors]
         # NumPy handles a small array in a fraction of the time that torch takes.
         self._in_numpy = all(t.is_cpu and t.dtype != torch.bfloat16 for t in self._live)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, optim
+from torch.autograd.graph import increment_version
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.optim.rmsprop import _single_tensor_rmsprop
 from torch.optim.sgd import _single_tensor_sgd
@@ -171,6 +172,7 @@ class FlatOptimizer:
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
         for parameter, flat in self._copies:
             parameter[...] = flat
+        increment_version(self._stepped.values())  # Torch cannot see a write through NumPy.
         return True
 
     def stayed_finite(self) -> bool:

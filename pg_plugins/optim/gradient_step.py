@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import reduce
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,12 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
+from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
 from pg_plugins.optim.flat import FlatOptimizer, Used, views
 from pg_plugins.optim.pieces import Shares
-from pg_plugins.optim.shown import ShownGradient
+from pg_plugins.optim.shown import ShownGradient, like
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, differentiate, threads_for
 from pg_plugins.tracing.known import is_known
@@ -37,6 +40,8 @@ class GradientStep:
         terms: Only these outputs are used and reported.
         trace: ``False`` runs everything through plain torch.
         ignored: See :class:`pg_plugins.tracing.Traced`.
+        clipped: The module whose ``.grad`` the clip covers, even where the optimiser does not zero
+            it. By default it covers this step's gradient of all the parameters.
 
     Attributes:
         held: A list to which parameters can be added that this step must not move.
@@ -51,19 +56,22 @@ class GradientStep:
         terms: Collection[str] | None = None,
         trace: bool = True,
         ignored: Collection[str] = (),
+        clipped: nn.Module | None = None,
     ) -> None:
+        self._clipped, self._unclipped = clipped, list[bool]()
+        self._accumulates = False  # whether a clipped gradient is never zeroed
         self.loss_module, self.optimizer, self.max_grad_norm = loss_module, optimizer, max_grad_norm
         self._terms, self._trace, self._ignored = terms, trace, ignored
         self.held: list[Tensor] = []
         self._rest: tuple[Callable[[], None], Any] | None = None  # with the statistics so far
-        self._ran_real_code = self._by_torch = False
+        self._ran_real_code = self._by_torch = self._may_stop = False
         self._lay_out(self._trainable())
 
     @property
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
         reason = self._flat.obstacle() if self._trace else "tracing is turned off"
-        reason = reason or ("zero_grad or clip_grad_norm_ is replaced" if self._by_torch else None)
+        reason = reason or ("torch must zero and clip the gradient" if self._by_torch else None)
         reason = reason or (None if self._vector.is_cpu else f"it runs on {self.device.type}")
         return {
             "gradient": self._latest.status,
@@ -83,14 +91,15 @@ class GradientStep:
         return dict(stats)
 
     @contextmanager
-    def updating(self, batch_size: int) -> Iterator[None]:
+    def updating(self, batch_size: int, may_stop: bool = False) -> Iterator[None]:
         """Surrounds any number of `gradient` and `apply` calls, which stand or fall together.
 
+        With `may_stop`, a gradient may be left unapplied, and `.grad` then keeps the one before.
         On an accelerator, reading a statistic inside the block makes the host wait for the device.
         """
-        checks = unvalidated() if self._ran_real_code else nullcontext()  # in islands
-        self._check()
+        checks = nullcontext() if self._check() else unvalidated()  # in any islands
         self._backup.save()
+        self._may_stop = may_stop
         try:
             with threads_for(batch_size * len(self._vector), self._trace), checks:
                 yield
@@ -98,12 +107,12 @@ class GradientStep:
                 self._unread.read()
             if not self._flat.stayed_finite() and self._backup.overflowed():
                 raise overflow("a weight is no longer finite")
-        except ValueError:
+        except NotFinite:
             self._roll_back()
             raise
         finally:
             is_whole, self._rest = self._rest is None, None
-        if is_whole and not self._by_torch:
+        if is_whole and not (self._by_torch or may_stop):
             self._shown.show(self._used)
 
     def gradient(self, batch: Arrays, batch_dims: int = 1) -> Stats:
@@ -141,7 +150,7 @@ class GradientStep:
         elif not (self._trace and self._flat.step(self._used)):
             self._shown.show(self._used)
             self.optimizer.step()
-        elif is_real:
+        elif is_real or self._may_stop:
             self._shown.show(self._used)
 
     def _apply_by_torch(self) -> None:
@@ -149,22 +158,27 @@ class GradientStep:
         for parameter, view, used in zip(self._parameters, self._views, self._used, strict=True):
             if used:
                 kept = 0 if parameter.grad is None else parameter.grad
-                parameter.grad = kept + view.to(parameter.dtype)
+                parameter.grad = kept + like(parameter, view)
         if self.max_grad_norm < math.inf:
-            nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm)
+            clipped = self._parameters if self._clipped is None else self._clipped.parameters()
+            nn.utils.clip_grad_norm_(clipped, self.max_grad_norm)
         self.optimizer.step()
 
+    def _owned(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
     def _trainable(self) -> list[Tensor]:
-        owned = [p for group in self.optimizer.param_groups for p in group["params"]]
-        every = {id(p): p for p in (*owned, *self.loss_module.parameters())}
+        every = {id(p): p for p in (*self._owned(), *self.loss_module.parameters())}
         return [p for p in every.values() if not nn.parameter.is_lazy(p)]
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         self._parameters, self._laid_out = parameters, _layout(parameters)
-        self._vector = parameters[0].new_zeros(sum(p.numel() for p in parameters))
+        dtypes = [p.dtype for p in parameters if p.requires_grad] or [torch.get_default_dtype()]
+        size, dtype = sum(p.numel() for p in parameters), reduce(torch.promote_types, dtypes)
+        self._vector = parameters[0].new_zeros(size, dtype=dtype)
         self._views = list(views(self._vector, parameters))
         self._used: Used = (False,) * len(parameters)
-        self._limit = self._vector.new_zeros(())
+        self._limit = self._vector.real.new_zeros(())
         self._limit_value = math.nan
         self._unread = StatsQueue() if self._trace and not self._vector.is_cpu else None
         self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
@@ -180,9 +194,11 @@ class GradientStep:
         self._guard = OnDevice(tuple, self.device, gradients=True) if self._unread else traced
         self._latest = self._guard
 
-    def _check(self) -> None:
+    def _check(self) -> bool:
+        """Catch up with any changes. Returns whether this update is sure to be all replayed."""
         # No guard covers what only islands use.
-        if not (self._guard.check() & self._flat.check()) or self._ran_real_code:
+        is_as_before = self._guard.check() & self._flat.check() and not self._ran_real_code
+        if not is_as_before:
             self._ran_real_code = False
             if _layout(parameters := self._trainable()) != self._laid_out:
                 self._lay_out(parameters)
@@ -190,8 +206,16 @@ class GradientStep:
             state = self._optimizer_state() if self._unread else []
             buffers = [x for x in self.loss_module.buffers() if not nn.parameter.is_lazy(x)]
             self._backup = Backup(self._parameters, [*buffers, *state])
+            if self._clipped is not None:
+                clipped = _trained(self._clipped.parameters())
+                self._accumulates = not clipped <= _trained(self._owned())
+                self._unclipped = [id(p) not in clipped for p in self._parameters]
         stock = is_known(nn.utils.clip_grad_norm_) and is_known(self.optimizer.zero_grad)
-        self._by_torch, limit = not stock, self.max_grad_norm if stock else math.inf
+        self._set_clip(by_torch=self._accumulates or not stock)
+        return is_as_before
+
+    def _set_clip(self, by_torch: bool) -> None:
+        self._by_torch, limit = by_torch, math.inf if by_torch else self.max_grad_norm
         if limit != self._limit_value:
             self._limit.fill_(limit)
             self._limit_value = limit
@@ -214,15 +238,15 @@ class GradientStep:
             gradients, rest = self._backward(rest), None
         used = tuple(gradient is not None for gradient in gradients)
         if any(used):
-            pairs = zip(self._parameters, gradients, strict=True)
-            parts = [torch.zeros_like(p) if gradient is None else gradient for p, gradient in pairs]
+            pairs = zip(self._views, gradients, strict=True)
+            parts = [view.new_zeros(view.shape) if x is None else x for view, x in pairs]
             vector = torch.cat([part.reshape(-1) for part in parts])
         else:
             vector = torch.zeros_like(self._vector)
         if rest is None:
             norm = self._keep_clipped(vector)
         else:
-            norm = self._vector.copy_(vector).new_zeros(())
+            norm = self._vector.copy_(vector).real.new_zeros(())
 
         stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
         stats |= {"loss": loss, "grad_norm": norm}
@@ -243,6 +267,8 @@ class GradientStep:
                 self._views[n].add_(gradient)
                 used[n] = True
         self._used = tuple(used)
+        if any(compress(used, self._unclipped)):
+            self._set_clip(by_torch=True)
         stats["grad_norm"] = self._guard.alongside(self._clip).unchecked()[0].item()
         checked(stats)
         return True
@@ -286,5 +312,12 @@ class GradientStep:
         return [x for x in entries if isinstance(x, Tensor)]
 
 
+def _trained(parameters: Iterable[Tensor]) -> set[int]:
+    return {id(parameter) for parameter in parameters if parameter.requires_grad}
+
+
 def _layout(parameters: Sequence[Tensor]) -> list[Hashable]:
-    return [(id(p), p.shape, p.dtype, p.device) for p in parameters]
+    return [
+        (id(p), p.shape, p.dtype, p.device, p.dtype != torch.float32 and p.requires_grad)
+        for p in parameters
+    ]

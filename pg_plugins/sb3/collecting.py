@@ -189,7 +189,8 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
 
     @torch.no_grad()
     def _reset_noise(self, env: VecEnv) -> None:
-        self.policy.reset_noise(env.num_envs)
+        with self._policy_calls().lock:
+            self.policy.reset_noise(env.num_envs)
 
     def _count_episode_steps(self, starts: np.ndarray) -> np.ndarray:
         """The index of each step within its episode, counted on from the steps before these."""

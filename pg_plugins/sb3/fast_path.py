@@ -86,8 +86,14 @@ class FastPath(Collecting, Parts):
         traces, loss, optimizer = self._current_traces(), self.loss_module, self.policy.optimizer
         step = traces.step
         if step is None or step.loss_module is not loss or step.optimizer is not optimizer:
+            clipped = None if terms else self._trained_policy()  # as in SB3's `train`
             step = traces.step = GradientStep(
-                loss, optimizer, terms=terms or None, trace=self.trace, ignored=SCRATCH
+                loss,
+                optimizer,
+                terms=terms or None,
+                trace=self.trace,
+                ignored=SCRATCH,
+                clipped=clipped,
             )
         step.max_grad_norm = self.max_grad_norm
         return step

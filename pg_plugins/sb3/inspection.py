@@ -95,7 +95,8 @@ def set_mode(policy: policies.BasePolicy, training: bool) -> None:
     for module in modules:
         if module is None:
             continue
-        if type(module).train is not _TRAIN or "train" in (state := module.__dict__):
+        state = module.__dict__
+        if type(module).train is not _TRAIN or "train" in state or "training" not in state:
             return policy.set_training_mode(training)
         if state["training"] is not training:
             state["training"] = training

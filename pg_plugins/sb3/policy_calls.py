@@ -34,7 +34,15 @@ Given = Sequence[np.ndarray]  # a context, in the order of `context_keys`
 _NOISE = ("exploration_mat", "exploration_matrices")
 # What SB3's distribution objects overwrite at every call, and the noise, which is an input.
 SCRATCH = frozenset(
-    {"distribution", "_latent_sde", "_outputs", "weights_dist", "unsquashed", *_NOISE}
+    {
+        "distribution",
+        "_latent_sde",
+        "_outputs",
+        "weights_dist",
+        "unsquashed",
+        "gaussian_actions",
+        *_NOISE,
+    }
 )
 _FEW_ROWS, _ROWS_AT_ONCE = 64, 1024
 _SMALL_POLICY = 100_000  # parameters

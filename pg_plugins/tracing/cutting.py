@@ -60,14 +60,19 @@ class Cutter:
         return self._recorder.operators
 
     def shadows(self, tensors: Sequence[Tensor], are_inputs: bool = False) -> list[Tensor]:
-        """New leaves for the known code to use in place of these."""
-        shadows = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
-        for tensor, shadow in zip(tensors, shadows, strict=True):
+        """New tensors for the known code to use in place of these, with graphs of their own."""
+        start = len(self._shadows)
+        for tensor in tensors:
+            # An island's output that has no gradient now may have one at another call.
+            may_have = not are_inputs and torch.is_grad_enabled() and tensor.is_floating_point()
+            leaf = tensor.detach().requires_grad_(tensor.requires_grad or may_have)
+            # Torch would refuse a write to a leaf before the recorder could ask for an island.
+            shadow = leaf.clone() if may_have else leaf
             self._inputs.append(self._recorder.add_input(shadow, like=tensor))
-            self._positions[id(shadow)] = len(self._shadows)
+            self._positions[id(shadow)] = self._positions[id(leaf)] = len(self._shadows)
             self._shadows.append(shadow)
-        self._count = len(shadows) if are_inputs else self._count
-        return shadows
+        self._count = len(tensors) if are_inputs else self._count
+        return self._shadows[start:]
 
     def require_watched(self, items: Iterable[Any]) -> None:
         """An object that is not taken apart can cross only if the guard covers it."""

@@ -11,8 +11,8 @@ from torch.nn.modules import module as torch_module
 
 from pg_plugins.tracing.known import foreign_methods
 from pg_plugins.tracing.observer import owner_of
+from pg_plugins.tracing.patches import CALL, unpatched
 
-CALL = "__call__"  # of a module, hooks and all
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 Key = tuple[int, str]
 
@@ -88,7 +88,7 @@ class Islands:
     def _place(self, module: Any) -> str:
         for parent in self._objects.values():
             for name, child in vars(parent).get("_modules", {}).items():
-                if child is module:
+                if child is module and name != "module":  # which is all that a wrapper calls it
                     return f"{self._place(parent)}.{name}" if name.isdigit() else name
         return ""
 
@@ -120,6 +120,5 @@ def foreign_parts(item: Any) -> dict[str, str]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    call = vars(module).get("_compiled_call_impl")
-    is_wrapped = "_orig_mod" in module._modules or isinstance(call, FunctionType)
+    is_wrapped = "_orig_mod" in module._modules or bool(unpatched(module, "_compiled_call_impl"))
     return is_wrapped or isinstance(module, torch.jit.ScriptModule)

@@ -1,11 +1,11 @@
 """Attributes that stand in front of some objects' methods for a while, in one thread."""
 
 from collections.abc import Callable, Iterable
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any
 
-from pg_plugins.tracing.islands import CALL
-
+CALL = "__call__"  # of a module, hooks and all
+_LOCK = Lock()
 _MISSING = object()
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -41,16 +41,22 @@ class Patch:
 
     def on(self) -> None:
         attributes = self._owner.__dict__
-        self._hidden, self._thread = attributes.get(self._name, _MISSING), get_ident()
-        attributes[self._name], self.calls = self, 0
+        with _LOCK:
+            self._hidden, self._thread = attributes.get(self._name, _MISSING), get_ident()
+            attributes[self._name], self.calls = self, 0
 
     def off(self) -> None:
-        attributes, self._thread = self._owner.__dict__, 0
-        if attributes.get(self._name) is self:
-            if self._hidden is _MISSING:
+        attributes = self._owner.__dict__
+        with _LOCK:
+            above, self._thread = attributes.get(self._name), 0
+            if above is self and self._hidden is _MISSING:
                 del attributes[self._name]
-            else:
+            elif above is self:
                 attributes[self._name] = self._hidden
+            while isinstance(above, Patch) and above is not self:  # Another thread's covers it.
+                if above._hidden is self:
+                    above._hidden = self._hidden
+                above = above._hidden
 
 
 class Patches:
@@ -62,9 +68,6 @@ class Patches:
     def remove(self, patch: Patch) -> None:
         patch.off()
         self._patches = [other for other in self._patches if other is not patch]
-
-    def remove_unused(self) -> None:
-        self._patches = [patch for patch in self._patches if patch.calls]
 
     def __enter__(self) -> None:
         for patch in self._patches:
@@ -80,6 +83,14 @@ class Patches:
             return function(*args)
         finally:
             self.__enter__()
+
+
+def unpatched(owner: Any, name: str) -> Any:
+    """The owner's own attribute of that name, or None."""
+    value = vars(owner).get(name)
+    while isinstance(value, Patch):
+        value = value._hidden
+    return None if value is _MISSING else value
 
 
 def has_patch(owner: Any) -> bool:

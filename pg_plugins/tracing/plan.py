@@ -100,6 +100,7 @@ class Plan:
     islands: Collection[Island]
     scratch: Sequence[Slot]
     names: list[str]
+    misses: int = 0  # how many calls in a row have deviated
 
     @property
     def nbytes(self) -> int:
@@ -118,6 +119,7 @@ class Plan:
             if not holds():
                 raise Deviation(f"{crossing.island.reason} changes what library code uses")
             run.receive(visit)
+        self.misses = 0
 
 
 def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:

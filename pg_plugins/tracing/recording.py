@@ -127,7 +127,6 @@ class Recording:
                 self._survey.look()
                 self._cutter.scratch.note_real_values()
             crossing.outcome = visit.outcome
-            island.shortcuts.remove_unused()
             with self.recorder.attempt(), self._refusing(island):
                 if isinstance(visit.outcome, Exception):
                     raise Untraceable(f"{island.reason} raises an error")
@@ -136,7 +135,7 @@ class Recording:
                 self._cutter.require_watched(opaque_items(visit.outcome[0]))
                 shadows = self._cutter.shadows(visit.outputs)
             crossing.copies = [(n, None if n in visit.edits else x) for n, x in crossing.copies]
-            crossing.layouts = [(x.shape, x.dtype, x.requires_grad) for x in visit.outputs]
+            crossing.layouts = [(x.shape, x.dtype, x.requires_grad) for x in shadows]
             self._crossings.append(crossing)
             self._run.receive(visit)
             self._cutter.scratch.put_back_inputs()

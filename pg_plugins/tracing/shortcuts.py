@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 
 from pg_plugins.tracing.cutting import Cutter
 from pg_plugins.tracing.errors import Deviation, Untraceable
-from pg_plugins.tracing.islands import CALL, Island, foreign_parts, is_compiled
-from pg_plugins.tracing.patches import Patch, Patches
+from pg_plugins.tracing.islands import Island, foreign_parts, is_compiled
+from pg_plugins.tracing.patches import CALL, Patch, Patches
 from pg_plugins.tracing.run import Run
 from pg_plugins.tracing.stage import Stage
 from pg_plugins.tracing.trees import builder, flatten
@@ -23,9 +23,8 @@ _LARGE_LAYERS = nn.RNNBase, nn.RNNCellBase, nn.Conv2d
 
 
 def add_shortcuts(island: Island, ignored: Collection[str]) -> None:
-    shortcuts = [
-        _Shortcut(island, *part, ignored) for part in _known_parts(island.owner, island.method)
-    ]
+    parts = dict.fromkeys(_known_parts(island.owner, island.method))
+    shortcuts = [_Shortcut(island, *part, ignored) for part in parts]
     island.shortcuts = Patches(shortcut.patch for shortcut in shortcuts)
     island.inner_plans = [shortcut.plans for shortcut in shortcuts]
 
@@ -40,8 +39,9 @@ def _known_parts(owner: Any, method: str) -> Iterator[tuple[nn.Module, str]]:
         yield owner, "forward"
         return
     # A library's class names the methods that hold its work, which an override reaches by `super`.
-    names = getattr(type(owner), "replayed_methods", ()) if method in (CALL, "forward") else ()
-    yield from ((owner, name) for name in names if name not in foreign)
+    if names := getattr(type(owner), "replayed_methods", ()):
+        yield from ((owner, x) for x in names if x not in foreign and method in (CALL, "forward"))
+        return
     for child in owner.children():
         is_container = type(child).forward is nn.Module.forward
         if is_container or CALL in foreign_parts(child):
@@ -98,7 +98,7 @@ class _Shortcut:
             watch.replays += 1
             return plan.last(run)[0]
         except Deviation as deviation:
-            plans.give_up(key, deviation)
+            plans.note_deviation(key, deviation)
         except _TooSmall:
             self._island.shortcuts.remove(self.patch)
         except Untraceable:

@@ -226,7 +226,7 @@ class Traced:
             reason = str(failure)
         except Deviation as deviation:
             reason = str(deviation)
-            plans.give_up(key, deviation)
+            plans.note_deviation(key, deviation)
         finally:
             torch._C._set_grad_enabled(grad_mode)
         return self._eagerly(run, reason)

@@ -16,6 +16,7 @@ from pg_plugins.tracing.run import Run
 from pg_plugins.tracing.survey import Survey
 
 PAYBACK_CALLS = 100  # about how many replays repay one recording
+MAX_MISSES = 3  # in a row, since an island may do something else now and then
 MAX_WAIT = 4096  # eager calls between two attempts to trace
 # Once a function's plans are this many or this large, further input shapes run eagerly.
 MAX_SHAPES, MAX_BYTES = 32, 64 * 2**20
@@ -104,12 +105,16 @@ class Plans(dict[Hashable, Plan]):
             raise
         return plan
 
-    def give_up(self, key: Hashable, deviation: Deviation) -> None:
-        """An island has not done what the plan expects. If the plan did not pay, wait longer."""
-        plan = self.pop(key, None)
-        if plan and plan.crossings and plan.crossings[0].stage.calls >= PAYBACK_CALLS:
-            self._setbacks.pop(key, None)
-        self._setbacks.setdefault(key, Setback()).add(str(deviation))
+    def note_deviation(self, key: Hashable, deviation: Deviation) -> None:
+        """Drops a plan that keeps missing. If it has not paid, the next one waits longer."""
+        if (plan := self.get(key)) is None:
+            return
+        plan.misses += 1
+        if plan.misses >= MAX_MISSES:
+            del self[key]
+            if plan.crossings and plan.crossings[0].stage.calls >= PAYBACK_CALLS:
+                self._setbacks.pop(key, None)
+            self._setbacks.setdefault(key, Setback()).add(str(deviation))
 
     def _require_chance(self, key: Hashable) -> None:
         for setback in (self._watch.churn, self._setbacks.get(key)):

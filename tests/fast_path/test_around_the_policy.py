@@ -1,6 +1,7 @@
 """Users' buffers, callbacks, envs and threads see and change what they do on SB3."""
 
 import functools
+import itertools
 import sys
 import threading
 
@@ -219,3 +220,48 @@ def test_a_kept_distribution_is_one_of_torchs_own():
     build().learn(STEPS, Hooks(lambda c: kept.append(c.model.policy.action_dist.distribution)))
     assert isinstance(kept[0], torch.distributions.Categorical)
     assert torch.distributions.kl_divergence(kept[0], kept[1]) > 0
+
+
+def test_an_optimiser_of_the_heads_alone_clips_as_on_sb3():
+    def run(kind):
+        policy = (agent := build(algorithm=kind)).policy
+        heads = [*policy.action_net.parameters(), *policy.value_net.parameters()]
+        policy.optimizer = torch.optim.Adam(heads)
+        return weights(agent.learn(2 * STEPS))
+
+    assert_follows_sb3(run)
+
+
+def test_a_parameter_outside_the_policy_is_not_clipped():
+    def run(kind):
+        agent = build(algorithm=kind, network={"optimizer_class": torch.optim.SGD})
+        gain = nn.Parameter(torch.ones(()))
+        agent.policy.value_net.register_forward_hook(lambda _, x, value: value * gain)
+        agent.policy.optimizer.add_param_group({"params": [gain]})
+        return [*weights(agent.learn(STEPS)), gain.item()]
+
+    assert_follows_sb3(run)
+
+
+def test_the_gradient_after_an_early_stop_is_the_last_one_applied():
+    def run(kind):
+        agent = build(algorithm=kind, target_kl=1e-7).learn(STEPS)
+        assert agent._n_updates == 1
+        return agent.policy.action_net.weight.grad
+
+    assert_follows_sb3(run)
+
+
+def test_a_users_error_in_an_update_leaves_the_steps_before_it():
+    def run(kind):
+        def fail(*_):
+            if next(calls) == STEPS + 2:
+                raise ValueError("the user's own")
+
+        agent, calls = build(algorithm=kind), itertools.count()
+        agent.policy.action_net.register_forward_hook(fail)
+        with pytest.raises(ValueError, match="the user's own"):
+            agent.learn(STEPS)
+        return weights(agent)
+
+    assert_follows_sb3(run)

@@ -1,5 +1,6 @@
 """Users' extractors, policies and distributions give what they give on SB3."""
 
+import copy
 import enum
 import sys
 
@@ -13,6 +14,7 @@ from torch import nn
 from torch.random import fork_rng
 from torch.utils.checkpoint import checkpoint
 
+from pg_plugins import PPO
 from tests.contract.twins import Hooks
 from tests.fast_path.toys import (
     STEPS,
@@ -282,3 +284,96 @@ def test_reentrant_checkpoint():
             return checkpoint(torch.tanh, self.linear(x), use_reentrant=True)
 
     assert_follows_sb3(lambda kind: weights(build(None, Reentrant, algorithm=kind).learn(STEPS)))
+
+
+def with_parts(forward, **parts):
+    class Own(BaseFeaturesExtractor):
+        def __init__(self, observation_space):
+            super().__init__(observation_space, 4)
+            for name, make in parts.items():
+                setattr(self, name, make(self))
+            self.linear = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return forward(self, x)
+
+    return Own
+
+
+def cached_by_version(self, x):
+    if self.cache.get("version") != self.linear.weight._version:
+        self.cache.update(
+            version=self.linear.weight._version, gain=self.linear.weight.mean().item()
+        )
+    return self.linear(x) * self.cache["gain"]
+
+
+ODD_PARTS = {
+    "a layer with two names": with_parts(
+        lambda self, x: self.gru(x[None])[0][0],
+        gru=lambda _: nn.GRU(4, 4),
+        layers=lambda self: nn.ModuleList([self.gru]),
+    ),
+    "an integer parameter": with_parts(
+        lambda self, x: self.linear(x)[:, self.order],
+        order=lambda _: nn.Parameter(torch.tensor([2, 0, 3, 1]), requires_grad=False),
+    ),
+    "a complex parameter": with_parts(
+        lambda self, x: torch.fft.fft(self.linear(x) * self.gain).real,
+        gain=lambda _: nn.Parameter(torch.ones(4, dtype=torch.cfloat)),
+    ),
+    "a frozen layer in half precision": with_parts(
+        lambda self, x: self.linear(x) + self.frozen(x.bfloat16()).float(),
+        frozen=lambda _: nn.Linear(4, 4).bfloat16().requires_grad_(False),
+    ),
+    "a sparse buffer": with_parts(
+        lambda self, x: (self.edges @ self.linear(x).T).T,
+        edges=lambda _: nn.Buffer(torch.eye(4).to_sparse(), persistent=False),
+    ),
+    "a cache of a weight's version": with_parts(cached_by_version, cache=lambda _: {}),
+}
+
+
+@pytest.mark.parametrize("name", ODD_PARTS)
+def test_an_extractor_with_an_odd_part(name):
+    def run(kind):
+        agent = build(None, ODD_PARTS[name], algorithm=kind, network={"ortho_init": False})
+        agent.learn(2 * STEPS)
+        return np.concatenate([x.detach().real.float().ravel() for x in agent.policy.parameters()])
+
+    assert_follows_sb3(run)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_compiled_part(in_place, monkeypatch):
+    # torch.compile turns validation off for the process: have it put back afterwards.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+    def run(kind):
+        policy = (agent := build(algorithm=kind)).policy
+        if in_place:
+            policy.mlp_extractor.compile(backend="eager")
+        else:
+            policy.mlp_extractor = torch.compile(policy.mlp_extractor, backend="eager")
+        return weights(agent.learn(STEPS))
+
+    assert_follows_sb3(run)
+
+
+class Branching(Extractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space)
+        self.gru = nn.GRU(4, 4)
+
+    def forward(self, x):
+        return self.gru(x[None])[0][0] if x[0, 0] > 0 else x
+
+
+def test_a_model_with_islands_resumes_bit_for_bit(tmp_path):
+    agent = build(None, Branching).learn(STEPS)
+    agent.save(tmp_path / "agent")
+    loaded = PPO.load(tmp_path / "agent", copy.deepcopy(agent.env), force_reset=False)
+    for each in (agent, loaded):
+        each.learn(2 * STEPS, reset_num_timesteps=False)
+    np.testing.assert_array_equal(weights(loaded), weights(agent))
+    assert loaded.fast_path["gradient"].startswith("traced, with islands")

@@ -250,3 +250,12 @@ def test_asking_about_islands_runs_none():
     assert Traced(lambda x: [plain(x)], [plain]).has_no_islands(*CALLS[0])
     torch.testing.assert_close((network.state_dict(), torch.get_rng_state()), state)
     assert network[4].calls == 0
+
+
+def test_an_island_that_does_something_else_now_and_then_stays_fast_in_between():
+    network = around(lambda self, x: x[: 5 - (self.calls % 4 == 0)])
+    traced, replayed = Traced(lambda x: [network(x)], [network]), []
+    for _ in range(40):
+        traced(*CALLS[0])
+        replayed.append(traced.replayed)
+    assert replayed == [True, True, True, False] * 10
