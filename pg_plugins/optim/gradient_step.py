@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import reduce
 from itertools import compress
 from typing import Any
 
@@ -17,9 +16,10 @@ from torch import Tensor, nn
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
-from pg_plugins.optim.flat import FlatOptimizer, Used, views
+from pg_plugins.optim.flat import FlatOptimizer, Used
+from pg_plugins.optim.gradient import FlatGradient
 from pg_plugins.optim.pieces import Shares
-from pg_plugins.optim.shown import ShownGradient, like
+from pg_plugins.optim.shown import ShownGradient
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, differentiate, threads_for
 from pg_plugins.tracing.known import is_known
@@ -113,7 +113,7 @@ class GradientStep:
         finally:
             is_whole, self._rest = self._rest is None, None
         if is_whole and not (self._by_torch or may_stop):
-            self._shown.show(self._used)
+            self._shown.show(self._gradient.used)
 
     def gradient(self, batch: Arrays, batch_dims: int = 1) -> Stats:
         """Compute the loss of a batch, and as much of its gradient as is replayed, for `apply`."""
@@ -128,18 +128,19 @@ class GradientStep:
 
     def over_pieces(self, pieces: Shares) -> Stats:
         """`gradient`, for the weighted mean of the losses of several batches."""
-        total, means = torch.zeros_like(self._vector), defaultdict[str, float](float)
-        self._limit.fill_(math.inf)
+        gradient = self._gradient
+        total, means = torch.zeros_like(gradient.vector), defaultdict[str, float](float)
+        gradient.set_limit(math.inf)
         try:
             for share, piece in pieces:
                 stats = self.gradient(piece)
                 self._finish()
                 for name, value in stats.items():
                     means[name] += share * value
-                total.add_(self._vector, alpha=share)
+                total.add_(gradient.vector, alpha=share)
         finally:
-            self._limit.fill_(self._limit_value)
-        return {**means, "grad_norm": self._keep_clipped(total).item()}
+            self._set_clip(self._by_torch)
+        return {**means, "grad_norm": gradient.store_clipped(total).item()}
 
     def apply(self) -> None:
         """Step the optimiser with the latest gradient."""
@@ -147,18 +148,15 @@ class GradientStep:
             self._flat.follow()
         if self._by_torch:
             self._apply_by_torch()
-        elif not (self._trace and self._flat.step(self._used)):
-            self._shown.show(self._used)
+        elif not (self._trace and self._flat.step(self._gradient.used)):
+            self._shown.show(self._gradient.used)
             self.optimizer.step()
         elif is_real or self._may_stop:
-            self._shown.show(self._used)
+            self._shown.show(self._gradient.used)
 
     def _apply_by_torch(self) -> None:
         self.optimizer.zero_grad()
-        for parameter, view, used in zip(self._parameters, self._views, self._used, strict=True):
-            if used:
-                kept = 0 if parameter.grad is None else parameter.grad
-                parameter.grad = kept + like(parameter, view)
+        self._gradient.accumulate()
         if self.max_grad_norm < math.inf:
             clipped = self._parameters if self._clipped is None else self._clipped.parameters()
             nn.utils.clip_grad_norm_(clipped, self.max_grad_norm)
@@ -173,19 +171,14 @@ class GradientStep:
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         self._parameters, self._laid_out = parameters, _layout(parameters)
-        dtypes = [p.dtype for p in parameters if p.requires_grad] or [torch.get_default_dtype()]
-        size, dtype = sum(p.numel() for p in parameters), reduce(torch.promote_types, dtypes)
-        self._vector = parameters[0].new_zeros(size, dtype=dtype)
-        self._views = list(views(self._vector, parameters))
-        self._used: Used = (False,) * len(parameters)
-        self._limit = self._vector.real.new_zeros(())
-        self._limit_value = math.nan
+        self._gradient = FlatGradient(parameters)
+        self._vector = self._gradient.vector
         self._unread = StatsQueue() if self._trace and not self._vector.is_cpu else None
         self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
         self._shown = ShownGradient(parameters, self._vector)
         traced = Traced(
             tuple,
-            [self.loss_module, parameters, self.held, self._vector, self._limit],
+            [self.loss_module, parameters, self.held, self._vector, self._gradient.limit],
             trains=True,
             ignored=self._ignored,
             device=self._vector.device,
@@ -215,10 +208,8 @@ class GradientStep:
         return is_as_before
 
     def _set_clip(self, by_torch: bool) -> None:
-        self._by_torch, limit = by_torch, math.inf if by_torch else self.max_grad_norm
-        if limit != self._limit_value:
-            self._limit.fill_(limit)
-            self._limit_value = limit
+        self._by_torch = by_torch
+        self._gradient.set_limit(math.inf if by_torch else self.max_grad_norm)
 
     def _differentiate(
         self, keys: Sequence[NestedKey], batch_dims: int, *tensors: Tensor
@@ -235,17 +226,11 @@ class GradientStep:
         free = [None if id(p) in held else p for p in self._parameters]
         gradients, rest = differentiate(loss, free)
         if rest is not None and not self._vector.is_cpu:  # Its statistics are read later.
-            gradients, rest = self._backward(rest), None
-        used = tuple(gradient is not None for gradient in gradients)
-        if any(used):
-            pairs = zip(self._views, gradients, strict=True)
-            parts = [view.new_zeros(view.shape) if x is None else x for view, x in pairs]
-            vector = torch.cat([part.reshape(-1) for part in parts])
-        else:
-            vector = torch.zeros_like(self._vector)
+            gradients, rest = self._gradient.given_by(rest, self.held), None
+        used, vector = tuple(x is not None for x in gradients), self._gradient.joined(gradients)
         if rest is None:
-            norm = self._keep_clipped(vector)
-        else:
+            norm = self._gradient.store_clipped(vector)
+        else:  # The clip must wait for the rest.
             norm = self._vector.copy_(vector).real.new_zeros(())
 
         stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
@@ -261,41 +246,18 @@ class GradientStep:
         if self._rest is None:
             return False
         (rest, stats), self._rest, self._ran_real_code = self._rest, None, True
-        gradients, used = self._backward(rest), list(self._used)
-        for n, gradient in enumerate(gradients):
-            if gradient is not None:
-                self._views[n].add_(gradient)
-                used[n] = True
-        self._used = tuple(used)
-        if any(compress(used, self._unclipped)):
+        self._gradient.add(self._gradient.given_by(rest, self.held))
+        if any(compress(self._gradient.used, self._unclipped)):
             self._set_clip(by_torch=True)
         stats["grad_norm"] = self._guard.alongside(self._clip).unchecked()[0].item()
         checked(stats)
         return True
 
     def _clip(self) -> tuple[Tensor]:
-        return (self._keep_clipped(self._vector),)
-
-    def _keep_clipped(self, gradient: Tensor) -> Tensor:
-        """Returns the norm before the clip."""
-        norm = torch.linalg.vector_norm(gradient)
-        self._vector.copy_(gradient * (self._limit / (norm + 1e-6)).clamp(max=1.0))
-        return norm
-
-    def _backward(self, backward: Callable[[], None]) -> list[Tensor | None]:
-        """What a backward pass gives each parameter that is not held."""
-        held, before = set(map(id, self.held)), [p.grad for p in self._parameters]
-        try:
-            for parameter in self._parameters:
-                parameter.grad = None
-            backward()
-            return [None if id(p) in held else p.grad for p in self._parameters]
-        finally:
-            for parameter, gradient in zip(self._parameters, before, strict=True):
-                parameter.grad = gradient
+        return (self._gradient.store_clipped(self._vector),)
 
     def _stats(self, outputs: Sequence[Any]) -> Stats:
-        numbers, names, self._used, rest = outputs
+        numbers, names, self._gradient.used, rest = outputs
         if self._unread:
             return self._unread.add(names, numbers)
         stats = checked(dict(zip(names, numbers.tolist(), strict=True)))
@@ -317,6 +279,7 @@ def _trained(parameters: Iterable[Tensor]) -> set[int]:
 
 
 def _layout(parameters: Sequence[Tensor]) -> list[Hashable]:
+    """What the flat gradient depends on. Its dtype is that of the parameters that are trained."""
     return [
         (id(p), p.shape, p.dtype, p.device, p.dtype != torch.float32 and p.requires_grad)
         for p in parameters

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pg_plugins.optim.flat import Used, views
+from pg_plugins.optim.gradient import in_dtype_of
 
 _gradient_of = attrgetter("grad")
 
@@ -35,7 +36,7 @@ class ShownGradient:
         self._copy = self._gradient.clone()
         parts = zip(self._parameters, views(self._copy, self._parameters), used, strict=True)
         for parameter, view, is_used in parts:
-            parameter.grad = like(parameter, view) if is_used else None
+            parameter.grad = in_dtype_of(parameter, view) if is_used else None
         self._views = list(map(_gradient_of, self._parameters))
         all_views = all(x is None or x.dtype == self._copy.dtype for x in self._views)
         self._used = used if all_views else None
@@ -45,8 +46,3 @@ class ShownGradient:
         shown = [view for view in self._views if view is not None]
         memory = self._copy.untyped_storage()._cdata
         return sum(map(getrefcount, shown)) + torch._C._storage_Use_Count(memory)
-
-
-def like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    """The gradient in the parameter's dtype, which another parameter's may be wider than."""
-    return (gradient if parameter.is_complex() else gradient.real).to(parameter.dtype)

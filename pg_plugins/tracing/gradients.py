@@ -19,7 +19,7 @@ current = _Current()
 
 def differentiate(
     loss: Tensor, parameters: Sequence[Tensor | None]
-) -> tuple[list[Tensor | None], Rest]:
+) -> tuple[Sequence[Tensor | None], Rest]:
     """`loss.backward()`, for a traced function that may have islands.
 
     Returns the part of each parameter's gradient that can be replayed, and a function that adds
