@@ -101,10 +101,11 @@ class PolicyCalls:
     def predict(self, observation: Observation, given: Given, deterministic: bool) -> list[Any]:
         """Actions, and then any memory of the actor's."""
         traced = self.latest_prediction = self._mode if deterministic else self._sample
-        if self.policy.training:  # Few layers read their mode, so no guard may know of it.
-            set_mode(self.policy, False)
         own = map_arrays(np.ndarray.copy, observation)  # The policy may write to it.
-        return self._with_noise(traced, own, self.actor_keys, given)
+        outputs = self._with_noise(traced, own, self.actor_keys, given)
+        if self.policy.training:  # No layer has read its mode, so no guard has seen to that.
+            set_mode(self.policy, False)
+        return outputs
 
     def predict_in_pieces(self, observation: Observation, count: int, rows: int) -> Any:
         """`predict` of the likeliest actions for `count` observations, `rows` at a time.
@@ -113,13 +114,10 @@ class PolicyCalls:
         """
         set_mode(self.policy, False)
         self._mode.check()
-        first, is_known = (
-            map_arrays(itemgetter(slice(rows)), observation),
-            self._mode.has_no_islands,
-        )
-        if not (
-            is_row_wise(self.policy) and self._with_noise(is_known, first, self.actor_keys, ())
-        ):
+        if not is_row_wise(self.policy):
+            return None
+        first = map_arrays(itemgetter(slice(rows)), observation)
+        if not self._with_noise(self._mode.has_no_islands, first, self.actor_keys, ()):
             return None
         action_dist, distributions = self.policy.action_dist, []
 

@@ -108,7 +108,10 @@ class Traced:
             # No guard knows the mode of a module that only foreign code uses.
             if isinstance(self._latest, str) or self._latest.islands:
                 self._prepare()
-            self.check()
+                if not self._watch.holds():
+                    self._watch.drop()
+            else:
+                self.check()
             return self.unchecked(*arrays)
 
     def holds(self) -> bool:
