@@ -236,8 +236,12 @@ class Recorder(TorchDispatchMode):
             op(out.copy_(args[0]), *args[1:], **kwargs)
 
         def plain(args: Any, *outs: Tensor) -> None:
-            with torch.set_grad_enabled(grad_mode):
+            outer_mode = torch.is_grad_enabled()
+            torch._C._set_grad_enabled(grad_mode)  # A context manager would take as long as `op`.
+            try:
                 results = op._op(*args, **kwargs)
+            finally:
+                torch._C._set_grad_enabled(outer_mode)
             for out, made in zip(outs, tensors_in(results), strict=True):
                 out.copy_(made)
 
