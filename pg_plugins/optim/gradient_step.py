@@ -185,7 +185,7 @@ class GradientStep:
             enabled=self._trace,
         )
         self._guard = OnDevice(tuple, self.device, gradients=True) if self._unread else traced
-        self._latest = self._guard
+        self._latest, self._clipping = self._guard, self._guard.alongside(self._clip)
 
     def _check(self) -> bool:
         """Catch up with any changes. Returns whether this update is sure to be all replayed."""
@@ -249,7 +249,7 @@ class GradientStep:
         self._gradient.add(self._gradient.given_by(rest, self.held))
         if any(compress(self._gradient.used, self._unclipped)):
             self._set_clip(by_torch=True)
-        stats["grad_norm"] = self._guard.alongside(self._clip).unchecked()[0].item()
+        stats["grad_norm"] = self._clipping.unchecked()[0].item()
         checked(stats)
         return True
 

@@ -207,4 +207,4 @@ class Collecting(OwnGenerators, OnPolicyAlgorithm):
         return recurrent_states(dict(zip(MEMORY, map(self._tensor, memory), strict=True)))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return torch.as_tensor(array, device=self.device)

@@ -1,5 +1,6 @@
 """NumPy calls in the shape that a replay needs: arguments first, the output array last."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,8 @@ def peak(x: ndarray, axes: tuple[int, ...], out: ndarray) -> None:
 def best(scores: ndarray, axis: int, out: ndarray) -> None:
     """The argmax of logits. Like a torch distribution, it refuses a row that has no finite peak."""
     flat = scores.ravel()
-    if not flat.dot(flat) < np.inf and not np.isfinite(scores.max(axis)).all():
+    total = sum(flat.tolist()) if len(flat) <= 8 else flat.dot(flat)  # whichever is quicker
+    if not math.isfinite(total) and not np.isfinite(scores.max(axis)).all():
         raise NotFinite("The logits of a categorical distribution are NaN or infinite.")
     scores.argmax(axis, out)
 

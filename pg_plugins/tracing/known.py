@@ -28,6 +28,7 @@ _PLUMBING |= {
 }
 
 
+@lru_cache(4096)
 def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 

@@ -13,6 +13,9 @@ Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 class Patch:
     """While it is on, a call of `owner`'s `method` goes to `handler(args, kwargs)`."""
 
+    # With no dict, it is not taken for a part of its owner that must be guarded.
+    __slots__ = ("_handler", "_hidden", "_name", "_owner", "_thread", "calls")
+
     def __init__(self, owner: Any, method: str, handler: Handler) -> None:
         # Torch looks for this attribute first, where `compile` has replaced a module's call.
         self._name = "_compiled_call_impl" if method == CALL else method

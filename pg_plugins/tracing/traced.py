@@ -154,8 +154,10 @@ class Traced:
             if (count := len(rows)) not in keys:
                 keys[count] = tuple([((count, *shape), dtype) for shape, dtype in layout])
             plan = self._plans.get(keys[count])
-            if plan is None or plan.crossings:
+            if plan is None:
                 return self.unchecked(*[array[rows] for array in arrays])
+            if plan.crossings:
+                return self._with_real_code(keys[count], plan, [x.take(rows, 0) for x in arrays])
             program = plan.last.program
             for position, buffer in program.inputs:
                 arrays[position].take(rows, 0, buffer, "clip")

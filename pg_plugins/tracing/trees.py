@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import EnumType
 from functools import partial
 from typing import Any
 
@@ -34,19 +34,19 @@ class Opaque:
 def flatten(tree: Any, tensors: list[Tensor]) -> Shape:
     """The shape of `tree`, whose tensors are appended to `tensors`."""
     kind = type(tree)
-    if isinstance(tree, Tensor):
+    if issubclass(kind, Tensor):
         tensors.append(tree)
         return Tensor
-    if kind in _PLAIN or isinstance(tree, Enum):
+    if kind in _PLAIN or type(kind) is EnumType:
         return None, tree, kind
-    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return kind, tuple([flatten(item, tensors) for item in tree])
     if kind is dict:
         return kind, tuple([flatten(item, tensors) for item in tree.values()]), tuple(tree)
     if kind is TensorDict:
         names = tuple(tree.names) if tree._has_names() else None
         return kind, (flatten(tree._tensordict, tensors),), tree.batch_size, tree.device, names
-    if isinstance(tree, Distribution | Transform) and is_library(tree.__class__.__module__):
+    if issubclass(kind, (Distribution, Transform)) and is_library(tree.__class__.__module__):
         state = tree.__getstate__() or {}  # A transform leaves out its link to its inverse.
         return object, (flatten(state, tensors),), tree.__class__
     return Opaque(tree)

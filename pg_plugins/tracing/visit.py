@@ -112,7 +112,8 @@ class Visit:
             for n, (holder, name) in enumerate(self._scratch)
             if holder.get(name) is not before[n] or (id(holder), name) in given
         }
-        self._left_whole = {n: x for n, x in left.items() if list(opaque_items(flatten(x, [])))}
+        new = {n: x for n, x in left.items() if x is not before[n]}
+        self._left_whole = {n: x for n, x in new.items() if list(opaque_items(flatten(x, [])))}
         self._left = left | dict.fromkeys(self._left_whole)
 
 

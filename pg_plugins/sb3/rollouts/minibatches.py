@@ -35,11 +35,14 @@ class Minibatches:
 
     def __iter__(self) -> Iterator[Stats]:
         rollout, step, data = self._rollout, self._step, self._data
+        is_whole = self._batch_size is None and rollout.mask is None
         if not is_stock(rollout.buffer, "get", "_get_samples", "to_torch", "swap_and_flatten"):
             yield from map(step.gradient, self._from_custom_buffer())
-        elif (
-            self._batch_size is None and rollout.mask is None and isinstance(rollout, DeviceRollout)
-        ):
+        elif is_whole and isinstance(rollout, DeviceRollout):
+            yield step.gradient(data)
+        elif is_whole and rollout.is_private and not self._large:
+            # The order makes no difference, but other code may see that SB3 draws one.
+            np.random.shuffle(np.empty(rollout.buffer.rewards.size))
             yield step.gradient(data)
         else:
             rows, gradient = rollout.shuffled_rows(), step.over_rows(data)
