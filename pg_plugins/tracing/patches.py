@@ -68,6 +68,9 @@ class Patches:
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._patches = list(patches)
 
+    def __bool__(self) -> bool:
+        return bool(self._patches)
+
     def remove(self, patch: Patch) -> None:
         patch.off()
         self._patches = [other for other in self._patches if other is not patch]

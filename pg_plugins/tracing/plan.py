@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,13 @@ class Plan:
         derivatives = filter(None, (getattr(stage, "derivative", None) for stage in stages))
         inner = (x for crossing in self.crossings for x in crossing.island.inner_plans)
         return sum(x.program.nbytes for x in (*stages, *derivatives)) + sum(x.nbytes for x in inner)
+
+    @cached_property
+    def is_all_islands(self) -> bool:
+        """Whether it replays nothing, so that calling the function itself is quicker."""
+        stages = [*(crossing.stage for crossing in self.crossings), self.last]
+        shortcuts = any(crossing.island.shortcuts for crossing in self.crossings)
+        return not (shortcuts or any(stage.program.computes for stage in stages))
 
     def cross(self, run: Run, holds: Callable[[], bool]) -> None:
         """Run all but the last stage. After a `Deviation`, `run.again` gives the result."""

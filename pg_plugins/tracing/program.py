@@ -24,6 +24,7 @@ class Program:
 
     Attributes:
         reads: The values that its steps and outputs need.
+        computes: Whether it has any steps.
         results: The memory of each output that is a tensor.
     """
 
@@ -46,6 +47,7 @@ class Program:
         memory = _Memory(scratch, steps, [*inputs, *tensors_in(outputs), *lasting], kept)
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
         self._calls = [partial(step.function, *step.bind(memory)) for step in steps]
+        self.computes = bool(steps)
         self._second_stage = self._calls[len(first) :]
         self._last_input = memory(inputs[-1]) if staged else np.empty(0)
         self.results = list(map(memory, tensors_in(outputs)))

@@ -17,7 +17,7 @@ from pg_plugins.tracing.stage import Stage
 from pg_plugins.tracing.trees import builder, flatten
 from pg_plugins.tracing.watch import Plans, Watch
 
-_MIN_OPERATORS = 8  # Entering a replay costs as much as torch takes for fewer.
+_MIN_OPERATORS = 12  # Entering a replay costs as much as torch takes for fewer.
 # A module with no layers inside it is too quick to be worth a try, but for these.
 _LARGE_LAYERS = nn.RNNBase, nn.RNNCellBase, nn.Conv2d
 

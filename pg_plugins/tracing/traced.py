@@ -223,6 +223,9 @@ class Traced:
                     plan.cross(run, self._watch.holds)
             else:  # That context manager would cost a tenth of the call.
                 torch._C._set_grad_enabled(self._gradients)
+                if plan.is_all_islands:
+                    self._watch.replays, self._latest = self._watch.replays + 1, plan
+                    return self._after_real_code(self._function(*run.inputs))
                 plan.cross(run, self._watch.holds)
             self._watch.replays += 1
             self._latest = plan
@@ -239,10 +242,13 @@ class Traced:
     def _eagerly(self, run: Run, reason: str) -> list[Any]:
         self._latest = reason
         with self._running():
-            outputs = _arrays(run.again())
-        if not self._watch.holds():  # The real code may have changed something.
+            outputs = run.again()
+        return self._after_real_code(outputs)
+
+    def _after_real_code(self, outputs: Sequence[Any]) -> list[Any]:
+        if not self._watch.holds():  # That code may have changed something.
             self._watch.drop()
-        return outputs
+        return _arrays(outputs)
 
     def _end(self, cutter: Cutter, outputs: Sequence[Any]) -> Ending:
         return cutter.ending(outputs, self._shows_ignored, self._staged)

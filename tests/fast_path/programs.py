@@ -315,7 +315,7 @@ def run(seed, library):
     has_callback = bool(by_callback)
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(shortcuts, "_MIN_OPERATORS", rng.choice([2, 8])))
+        stack.enter_context(mock.patch.object(shortcuts, "_MIN_OPERATORS", rng.choice([2, 12])))
 
         def make(change):
             if change and hasattr(effect := change(model.policy), "__enter__"):
