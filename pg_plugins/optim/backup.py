@@ -37,7 +37,7 @@ class Backup:
         """Whether a parameter is not finite, or so large that its square is not."""
         if self._in_numpy:
             flat = np.concatenate([x.numpy(force=True) for x in self._parameters], axis=None)
-            return not math.isfinite(np.vdot(flat, flat))
+            return not math.isfinite(np.vdot(flat, flat).real)
         return (
             not torch.stack(torch._foreach_norm([x.detach() for x in self._parameters]))
             .sum()

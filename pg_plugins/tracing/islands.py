@@ -82,13 +82,14 @@ class Islands:
 
     def name(self, island: Island) -> str:
         """Such as ``policy_net.0 (a hook on Linear)``."""
-        place = self._place(island.owner)
-        return f"{place} ({island.reason})" if place else island.reason
+        place = self._place(island.owner).lstrip(".")
+        # A policy is the "module" of whatever wraps it, which says nothing.
+        return island.reason if place in ("", "module") else f"{place} ({island.reason})"
 
     def _place(self, module: Any) -> str:
         for parent in self._objects.values():
             for name, child in vars(parent).get("_modules", {}).items():
-                if child is module and name != "module":  # which is all that a wrapper calls it
+                if child is module:
                     return f"{self._place(parent)}.{name}" if name.isdigit() else name
         return ""
 

@@ -152,7 +152,7 @@ def test_training_through_an_island(name):
     in_step(training, lambda x: plain_training(twin, x), network, twin)
     assert network[4].calls == len(CALLS)
     if name in STEADY:
-        assert training.traced.status == "traced, with islands: .4 (Own.forward)"
+        assert training.traced.status == "traced, with islands: 4 (Own.forward)"
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -215,7 +215,7 @@ def test_a_patched_function_makes_an_island_of_the_layer_that_calls_it(monkeypat
     monkeypatch.setattr(nn.functional, "relu", lambda x, inplace: calls.append(1) or x.sin())
     results = [traced(*arrays) for arrays in CALLS]
     assert len(calls) == len(CALLS)
-    assert traced.status.startswith("traced, with islands: .1 (it calls ")
+    assert traced.status.startswith("traced, with islands: 1 (it calls ")
     assert_same(results[-1], eager(function, CALLS[-1]))
 
 

@@ -142,8 +142,8 @@ def test_only_a_killed_command_is_taken_for_dead(tmp_path, in_process):
 @pytest.mark.usefixtures("quick_heartbeats")
 @pytest.mark.filterwarnings("ignore:Heartbeat of storage")
 def test_a_trial_killed_before_its_first_heartbeat_is_not_left_running(tmp_path):
-    search(tmp_path, trials=1).ask()
-    assert states(search(tmp_path, trials=2)) == ["COMPLETE", "FAIL", "COMPLETE"]
+    search(tmp_path, trials=1, pruner="none").ask()
+    assert states(search(tmp_path, trials=2, pruner="none")) == ["COMPLETE", "FAIL", "COMPLETE"]
 
 
 def test_workers_have_one_thread_and_leak_nothing_on_subprocess_envs(tmp_path):
