@@ -8,7 +8,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.sb3.base import Algorithm
-from pg_plugins.sb3.rollouts.minibatches import Minibatches
 
 
 class AWRLoss(PolicyLoss):
@@ -25,23 +24,15 @@ class AWRLoss(PolicyLoss):
 
 class AWR(Algorithm):
     def __init__(self, policy, env, learning_rate=1e-3, *, temperature=1.0, **options):
-        self.temperature, self.n_epochs, self.batch_size = temperature, 5, 64
-        n_steps, gamma, gae_lambda = 512, 0.99, 0.95
-        options = {"normalize_advantage": True} | options
-        super().__init__(policy, env, learning_rate, n_steps, gamma, gae_lambda, **options)
+        self.temperature = temperature
+        options = {"n_steps": 512, "normalize_advantage": True} | options
+        super().__init__(policy, env, learning_rate, **options)
 
-    def _loss(self):
-        return AWRLoss, self._coefficients() | {"temperature": self.temperature}
+    def choose_loss(self):
+        return AWRLoss, {"temperature": self.temperature}
 
-    def _update(self, rollout):
-        step, history = self._gradient_step(), []
-        with step.updating(self.batch_size):
-            for _ in range(self.n_epochs):
-                for stats in Minibatches(step, rollout, self.batch_size):
-                    history.append(stats)
-                    step.apply()
-        self._n_updates += 1
-        self._record(history, {"loss_objective": "policy_loss", "value_error": "value_loss"})
+    def learn_from(self, rollout, learner):
+        return learner.update(rollout, n_epochs=5, batch_size=64)
 
 
 model = AWR("MlpPolicy", "CartPole-v1", seed=0).learn(6_000)

@@ -8,11 +8,11 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 
-from pg_plugins.algorithms.one_step import OneStep
-from pg_plugins.sb3.settings import require
+from pg_plugins.sb3.base import Algorithm
+from pg_plugins.sb3.settings import passed_on, require
 
 
-class A2C(OneStep):
+class A2C(Algorithm):
     """A drop-in for `stable_baselines3.A2C`, with the same arguments.
 
     Args:
@@ -52,30 +52,7 @@ class A2C(OneStep):
             rms_prop = {"alpha": 0.99, "eps": float(rms_prop_eps), "weight_decay": 0}
             optimizer = {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": rms_prop}
             policy_kwargs = policy_kwargs | optimizer
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            n_steps,
-            gamma,
-            gae_lambda,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            **options,
-        )
+        super().__init__(**passed_on(locals(), Algorithm))
 
     def learn(
         self,

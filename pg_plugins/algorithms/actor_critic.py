@@ -5,12 +5,13 @@ from typing import Any
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
-from pg_plugins.algorithms.one_step import OneStep
 from pg_plugins.estimators import KStepTD
-from pg_plugins.sb3.parts import Recipe
+from pg_plugins.sb3.base import Algorithm
+from pg_plugins.sb3.modules import Recipe
+from pg_plugins.sb3.settings import passed_on
 
 
-class ActorCritic(OneStep):
+class ActorCritic(Algorithm):
     """The actor follows ``A log pi``, and the critic the semi-gradient of ``(V - y)^2 / 2``.
 
     For advantages that are a learned Q minus V, pass ``advantage_class=QMinusV``.
@@ -25,7 +26,7 @@ class ActorCritic(OneStep):
         options: See :class:`pg_plugins.sb3.base.Algorithm`.
     """
 
-    _optional_settings = (*OneStep._optional_settings, "k", "gae_lambda")
+    _optional_settings = Algorithm._optional_settings | {"k", "gae_lambda"}
 
     def __init__(
         self,
@@ -42,8 +43,7 @@ class ActorCritic(OneStep):
         **options: Any,
     ) -> None:
         self.k = k
-        options |= {"critic_learning_rate": critic_learning_rate, "max_grad_norm": max_grad_norm}
-        super().__init__(policy, env, learning_rate, n_steps, gamma, gae_lambda, **options)
+        super().__init__(**passed_on(locals(), Algorithm))
 
-    def _estimator(self) -> Recipe:
-        return (KStepTD, {"k": self.k}) if self.gae_lambda is None else super()._estimator()
+    def choose_estimator(self) -> Recipe:
+        return (KStepTD, {"k": self.k}) if self.gae_lambda is None else super().choose_estimator()

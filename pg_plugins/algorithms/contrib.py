@@ -1,6 +1,5 @@
 """PPO under the names and signatures that sb3-contrib gives it with masks and with memory."""
 
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,9 +15,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 
 from pg_plugins.algorithms.ppo import PPO
-from pg_plugins.sb3.policies.context import blank_memory, recurrent_states
+from pg_plugins.sb3.policies.context import as_states, blank_memory, recurrent_states
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
-from pg_plugins.sb3.settings import BadSetting, require
+from pg_plugins.sb3.settings import BadSetting, passed_on, require
 
 
 class MaskablePPO(PPO):
@@ -59,7 +58,7 @@ class MaskablePPO(PPO):
         use_masking: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(**_arguments(locals()))
+        super().__init__(**passed_on(locals(), PPO))
 
     def _check_settings(self) -> None:
         if isinstance(self.action_space, spaces.Box):
@@ -91,19 +90,10 @@ class MaskablePPO(PPO):
         progress_bar: bool = False,
     ) -> Self:
         """With `use_masking=False`, every action is legal in this call."""
-        # SB3's loop does not pass this on, and a subclass's own collector expects it too.
-        vars(self)["collect_rollouts"] = partial(self.collect_rollouts, use_masking=use_masking)
-        try:
-            arguments = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
-            return super().learn(*arguments, progress_bar)
-        finally:
-            del vars(self)["collect_rollouts"]
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "collect_rollouts"]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in super().__getstate__().items() if name != "collect_rollouts"}
+        arguments = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
+        learn: Any = ppo_mask.MaskablePPO.learn  # SB3's own loop does not pass on `use_masking`.
+        with self._learning(total_timesteps, reset_num_timesteps):
+            return learn(self, *arguments, use_masking, progress_bar)
 
     def predict(
         self,
@@ -150,7 +140,7 @@ class RecurrentPPO(PPO):
         _init_setup_model: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(**_arguments(locals()))
+        super().__init__(**passed_on(locals(), PPO))
 
     def _setup_model(self) -> None:
         holds = issubclass(self.policy_class, RecurrentActorCriticPolicy)
@@ -168,7 +158,7 @@ class RecurrentPPO(PPO):
     @property
     def _last_lstm_states(self) -> RNNStates:
         if self._memory:
-            return self._as_states(self._memory)
+            return as_states(self._memory, self.device)
         return recurrent_states(blank_memory(self.policy, self.n_envs))
 
     @_last_lstm_states.setter
@@ -180,9 +170,3 @@ _RECURRENT_BUFFERS: dict[type, Any] = {
     RolloutBuffer: RecurrentRolloutBuffer,
     DictRolloutBuffer: RecurrentDictRolloutBuffer,
 }
-
-
-def _arguments(names: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's `locals()`, as keyword arguments for the next one."""
-    own = {name: x for name, x in names.items() if name not in ("self", "options", "__class__")}
-    return own | names["options"]

@@ -1,5 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,21 +11,15 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from pg_plugins.functional.surrogates import adapted_kl_coefficient
+from pg_plugins.functional.transfers import on_host
 from pg_plugins.objectives import PPOClipLoss, PPOPenaltyLoss
-from pg_plugins.optim.stats import Stats
 from pg_plugins.sb3.base import Algorithm
-from pg_plugins.sb3.parts import Recipe
-from pg_plugins.sb3.rollouts.minibatches import Minibatches
-from pg_plugins.sb3.rollouts.rollout import Rollout
-from pg_plugins.sb3.settings import require, require_batches
-
-_LOGGED_AS = {
-    "entropy": "entropy_loss",
-    "loss_objective": "policy_gradient_loss",
-    "value_error": "value_loss",
-    "kl_approx": None,
-    "loss": None,
-}
+from pg_plugins.sb3.inspection import set_mode
+from pg_plugins.sb3.modules import Recipe
+from pg_plugins.sb3.settings import passed_on, require, require_batches
+from pg_plugins.tracing.validation import unvalidated
+from pg_plugins.training import Learner, Rollout
+from pg_plugins.training.batching import PIECE_ROWS, for_each_row, piece_size
 
 
 class PPO(Algorithm):
@@ -36,10 +32,14 @@ class PPO(Algorithm):
         options: See :class:`pg_plugins.sb3.base.Algorithm`.
     """
 
-    _optional_settings = (
-        *Algorithm._optional_settings,
-        *("batch_size", "clip_range_vf", "target_kl", "kl_penalty", "kl_penalty_target"),
-    )
+    logged_as = Algorithm.logged_as | {
+        "loss_objective": "policy_gradient_loss",
+        "kl_approx": "approx_kl",
+        "loss": "loss",
+    }
+    _optional_settings = Algorithm._optional_settings | {
+        *("batch_size", "clip_range_vf", "target_kl", "kl_penalty", "kl_penalty_target")
+    }
 
     def __init__(
         self,
@@ -79,30 +79,7 @@ class PPO(Algorithm):
         self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
         self.kl_penalty, self.kl_penalty_target = kl_penalty, kl_penalty_target
         self.recompute_advantages = recompute_advantages
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            n_steps,
-            gamma,
-            gae_lambda,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            **options,
-        )
+        super().__init__(**passed_on(locals(), Algorithm))
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -117,51 +94,59 @@ class PPO(Algorithm):
         if self.clip_range_vf is not None:
             self.clip_range_vf = FloatSchedule(self.clip_range_vf)
 
-    def _loss(self) -> Recipe:
-        settings = self._coefficients() | {"clip_value": self._now(self.clip_range_vf)}
+    def choose_loss(self) -> Recipe:
+        settings = {"clip_value": self.now(self.clip_range_vf)}
         if self.kl_penalty is not None:
             return PPOPenaltyLoss, settings | {"kl_coeff": self.kl_penalty}
-        return PPOClipLoss, settings | {"clip_epsilon": self._now(self.clip_range)}
+        return PPOClipLoss, settings | {"clip_epsilon": self.now(self.clip_range)}
 
-    def _update(self, rollout: Rollout) -> None:
-        loss = self.loss_module
-        if isinstance(loss, PPOPenaltyLoss):
+    def learn_from(self, rollout: Rollout, learner: Learner) -> Mapping[str, float]:
+        loss, given = self.loss_module, self._changes.latest["loss"]
+        if has_penalty := isinstance(loss, PPOPenaltyLoss):
             key = loss.tensor_keys.old_distribution
-            rollout.extras[key] = self._for_each_step(rollout, lambda b: loss.remember(b)[key])
-        self._run_epochs(rollout)
-        if isinstance(loss, PPOPenaltyLoss):
-            self.logger.record("train/kl_penalty", self.kl_penalty)
-            if self.kl_penalty and self.kl_penalty_target:
-                kl = rollout.mean(self._for_each_step(rollout, loss.kl))
-                self.kl_penalty = adapted_kl_coefficient(
-                    self.kl_penalty, kl, self.kl_penalty_target
-                )
-        else:
-            self.logger.record("train/clip_range", self._given["loss", "clip_epsilon"])
-        if self.clip_range_vf is not None:
-            self.logger.record("train/clip_range_vf", self._given["loss", "clip_value"])
+            rollout.entries[key] = self._for_each_step(rollout, lambda b: loss.remember(b)[key])
 
-    def _run_epochs(self, rollout: Rollout) -> None:
-        step, too_far = self._gradient_step(), False
-        history: list[Stats] = []
-        minibatches, limit = Minibatches(step, rollout, self.batch_size), self.target_kl
-        with step.updating(self.batch_size or rollout.buffer.rewards.size, limit is not None):
-            for epoch in range(self.n_epochs):
-                if epoch and self.recompute_advantages:
-                    self._estimate_again(rollout)
-                    minibatches = Minibatches(step, rollout, self.batch_size)
-                epoch_start = len(history)
-                for stats in minibatches:
-                    history.append(stats)
-                    if too_far := limit is not None and (kl := stats["kl_approx"]) > 1.5 * limit:
-                        break
-                    step.apply()
-                self._n_updates += 1
-                if too_far:
-                    if self.verbose >= 1:
-                        print(f"Early stopping in epoch {epoch}: the KL reached {kl:.2f}")
-                    break
-        self._record(history, _LOGGED_AS)
-        kls = [stats["kl_approx"] for stats in history[epoch_start:]]
-        self.logger.record("train/approx_kl", sum(kls) / len(kls))
-        self.logger.record("train/loss", history[-1]["loss"])
+        statistics = learner.update(
+            *(rollout, self.n_epochs, self.batch_size),
+            target_kl=self.target_kl,
+            between_epochs=self._between_epochs,
+        )
+
+        # Stable-Baselines3 logs the KL of the last epoch, and the loss of the last minibatch.
+        last_epoch = statistics.epochs[-1]
+        kls = [stats["kl_approx"] for stats in last_epoch]
+        statistics.update(kl_approx=sum(kls) / len(kls), loss=last_epoch[-1]["loss"])
+        if statistics.stopped_early and self.verbose >= 1:
+            epoch = len(statistics.epochs) - 1
+            print(f"Early stopping in epoch {epoch}: the KL reached {kls[-1]:.2f}")
+        if self.clip_range_vf is not None:
+            statistics["clip_range_vf"] = given["clip_value"]
+        if not has_penalty:
+            return statistics | {"clip_range": given["clip_epsilon"]}
+        statistics["kl_penalty"] = self.kl_penalty  # type: ignore[assignment]
+        if self.kl_penalty and self.kl_penalty_target:
+            each = on_host(self._for_each_step(rollout, loss.kl))
+            kl = float((each if rollout.mask is None else each[rollout.mask]).mean())
+            self.kl_penalty = adapted_kl_coefficient(self.kl_penalty, kl, self.kl_penalty_target)
+        return statistics
+
+    def _between_epochs(self) -> Rollout | None:
+        self._n_updates += 1  # Stable-Baselines3 counts each epoch as an update.
+        if not self.recompute_advantages:
+            return None
+        rollout = self._latest_rollout()
+        self._advantages.refill(rollout, self._policy_calls(), self.gamma)
+        return rollout
+
+    def _for_each_step(self, rollout: Any, function: Callable[[Any], torch.Tensor]) -> Any:
+        """A function of batches, over the whole rollout and with the policy as it was to act."""
+        policy, rows = self.actor.module, rollout.rows()
+        size = piece_size(rows.values(), rollout.size) or PIECE_ROWS
+        set_mode(policy, False)
+        with nullcontext() if self.device.type == "cpu" else unvalidated():
+            results = for_each_row(
+                function, rows, size if self.trace else rollout.size, self.device
+            )
+        set_mode(policy, True)
+        results = results if rollout.is_on_device else on_host(results)
+        return results.reshape(*rollout.buffer.rewards.shape, *results.shape[1:])

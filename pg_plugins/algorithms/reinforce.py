@@ -8,17 +8,18 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins.algorithms.one_step import OneStep
 from pg_plugins.estimators import MonteCarlo
 from pg_plugins.estimators.monte_carlo import Baseline, Weights
-from pg_plugins.sb3.parts import Recipe
+from pg_plugins.sb3.base import Algorithm
+from pg_plugins.sb3.modules import Recipe
+from pg_plugins.sb3.rollouts.buffer import BufferRollout
 from pg_plugins.sb3.rollouts.horizons import WholeEpisodes
-from pg_plugins.sb3.rollouts.rollout import Rollout
+from pg_plugins.sb3.settings import refuse_arguments
 
 _FIRST_BUFFER_SIZE = 128  # it grows to hold the episodes
 
 
-class REINFORCE(OneStep):
+class REINFORCE(Algorithm):
     """The Monte Carlo policy gradient, summed over steps and averaged over whole episodes.
 
     Args:
@@ -29,6 +30,8 @@ class REINFORCE(OneStep):
         max_episode_steps: A longer episode is an error.
         options: See :class:`pg_plugins.sb3.base.Algorithm`.
     """
+
+    _unused_settings = ("n_steps", "gae_lambda")
 
     def __init__(
         self,
@@ -43,11 +46,12 @@ class REINFORCE(OneStep):
         max_episode_steps: int = 100_000,
         **options: Any,
     ) -> None:
+        refuse_arguments(type(self), options.keys() & self._unused_settings)
         self.n_episodes, self.max_episode_steps = n_episodes, max_episode_steps
         self.weights, self.baseline = weights, baseline
         super().__init__(policy, env, learning_rate, _FIRST_BUFFER_SIZE, gamma, 1.0, **options)
 
-    def _estimator(self) -> Recipe:
+    def choose_estimator(self) -> Recipe:
         return MonteCarlo, {"weights": self.weights, "baseline": self.baseline}
 
     def _horizon(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> WholeEpisodes:
@@ -58,10 +62,10 @@ class REINFORCE(OneStep):
                 self._last_original_obs = self._vec_normalize_env.get_original_obs()
         return WholeEpisodes(env, buffer, self.n_episodes, self.max_episode_steps)
 
-    def _weigh(self, rollout: Rollout) -> None:
+    def _weigh(self, rollout: BufferRollout) -> None:
         """The loss is a mean over steps. Their number is random, so dividing by it is a bias."""
         super()._weigh(rollout)
         ones = np.ones_like(rollout.buffer.rewards)
         steps = ones.size if rollout.mask is None else np.count_nonzero(rollout.mask)
-        weight = rollout.extras.get("step_weight", ones)
-        rollout.extras["step_weight"] = weight * np.float32(steps / self.n_episodes)
+        weight = rollout.entries.get("step_weight", ones)
+        rollout.entries["step_weight"] = weight * np.float32(steps / self.n_episodes)

@@ -8,11 +8,14 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from pg_plugins.algorithms.npg import NPG
-from pg_plugins.optim import NaturalGradientStep, TrustRegionStep
+from pg_plugins.optim import TrustRegionStep
+from pg_plugins.sb3.settings import passed_on
 
 
 class TRPO(NPG):
     """:class:`NPG` with a backtracking line search: a drop-in for `sb3_contrib.TRPO`."""
+
+    _actor_step_class = TrustRegionStep
 
     def __init__(
         self,
@@ -46,38 +49,10 @@ class TRPO(NPG):
     ) -> None:
         self.line_search_shrinking_factor = line_search_shrinking_factor
         self.line_search_max_iter = line_search_max_iter
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            gamma=gamma,
-            cg_max_steps=cg_max_steps,
-            cg_damping=cg_damping,
-            n_critic_updates=n_critic_updates,
-            gae_lambda=gae_lambda,
-            normalize_advantage=normalize_advantage,
-            target_kl=target_kl,
-            sub_sampling_factor=sub_sampling_factor,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            **options,
-        )
+        super().__init__(**passed_on(locals(), NPG))
 
-    def _actor_step(self, **settings: Any) -> NaturalGradientStep:
-        return self._natural_step(
-            TrustRegionStep,
-            shrinking_factor=self.line_search_shrinking_factor,
-            max_tries=self.line_search_max_iter,
-            **settings,
-        )
+    def _actor_settings(self) -> dict[str, Any]:
+        return super()._actor_settings() | {
+            "shrinking_factor": self.line_search_shrinking_factor,
+            "max_tries": self.line_search_max_iter,
+        }

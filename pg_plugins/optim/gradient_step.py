@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
-from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
+from pg_plugins.optim.batches import Arrays, WeightedBatches, as_arrays, as_tensordict
 from pg_plugins.optim.flat import FlatOptimizer, Used
 from pg_plugins.optim.gradient import FlatGradient
-from pg_plugins.optim.pieces import Shares
 from pg_plugins.optim.shown import ShownGradient
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, differentiate, threads_for
@@ -61,7 +60,7 @@ class GradientStep:
         self._clipped, self._unclipped = clipped, list[bool]()
         self._accumulates = False  # whether a clipped gradient is never zeroed
         self.loss_module, self.optimizer, self.max_grad_norm = loss_module, optimizer, max_grad_norm
-        self._terms, self._trace, self._ignored = terms, trace, ignored
+        self._terms, self.trace, self._ignored = terms, trace, ignored
         self.held: list[Tensor] = []
         self._rest: tuple[Callable[[], None], Any] | None = None  # with the statistics so far
         self._ran_real_code = self._by_torch = self._may_stop = False
@@ -70,7 +69,7 @@ class GradientStep:
     @property
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
-        reason = self._flat.obstacle() if self._trace else "tracing is turned off"
+        reason = self._flat.obstacle() if self.trace else "tracing is turned off"
         reason = reason or ("torch must zero and clip the gradient" if self._by_torch else None)
         reason = reason or (None if self._vector.is_cpu else f"it runs on {self.device.type}")
         return {
@@ -101,7 +100,7 @@ class GradientStep:
         self._backup.save()
         self._may_stop = may_stop
         try:
-            with threads_for(batch_size * len(self._vector), self._trace), checks:
+            with threads_for(batch_size * len(self._vector), self.trace), checks:
                 yield
             if self._unread:
                 self._unread.read()
@@ -126,7 +125,7 @@ class GradientStep:
         call = self._latest.over_rows(*data.values())
         return lambda rows: self._stats(call(rows))
 
-    def over_pieces(self, pieces: Shares) -> Stats:
+    def over_pieces(self, pieces: WeightedBatches) -> Stats:
         """`gradient`, for the weighted mean of the losses of several batches."""
         gradient = self._gradient
         total, means = torch.zeros_like(gradient.vector), defaultdict[str, float](float)
@@ -148,7 +147,7 @@ class GradientStep:
             self._flat.follow()
         if self._by_torch:
             self._apply_by_torch()
-        elif not (self._trace and self._flat.step(self._gradient.used)):
+        elif not (self.trace and self._flat.step(self._gradient.used)):
             self._shown.show(self._gradient.used)
             self.optimizer.step()
         elif is_real or self._may_stop:
@@ -173,7 +172,7 @@ class GradientStep:
         self._parameters, self._laid_out = parameters, _layout(parameters)
         self._gradient = FlatGradient(parameters)
         self._vector = self._gradient.vector
-        self._unread = StatsQueue() if self._trace and not self._vector.is_cpu else None
+        self._unread = StatsQueue() if self.trace and not self._vector.is_cpu else None
         self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
         self._shown = ShownGradient(parameters, self._vector)
         traced = Traced(
@@ -182,7 +181,7 @@ class GradientStep:
             trains=True,
             ignored=self._ignored,
             device=self._vector.device,
-            enabled=self._trace,
+            enabled=self.trace,
         )
         self._guard = OnDevice(tuple, self.device, gradients=True) if self._unread else traced
         self._latest, self._clipping = self._guard, self._guard.alongside(self._clip)
@@ -214,7 +213,7 @@ class GradientStep:
     def _differentiate(
         self, keys: Sequence[NestedKey], batch_dims: int, *tensors: Tensor
     ) -> tuple[Tensor, tuple[str, ...], Used, Any]:
-        outputs = dict(self.loss_module(as_batch(keys, batch_dims, tensors)).items())
+        outputs = dict(self.loss_module(as_tensordict(keys, tensors, batch_dims)).items())
         if self._terms is not None:
             outputs = {name: outputs[name] for name in self._terms}
         losses = {name: x for name, x in outputs.items() if name.startswith("loss_")}

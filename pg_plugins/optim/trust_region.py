@@ -23,9 +23,8 @@ from pg_plugins.functional.natural_gradient import (
 )
 from pg_plugins.functional.surrogates import masked_mean
 from pg_plugins.objectives import PolicyLoss
-from pg_plugins.optim.batches import Arrays, as_arrays, as_batch
+from pg_plugins.optim.batches import Arrays, WeightedBatches, as_arrays, as_tensordict
 from pg_plugins.optim.flat import views
-from pg_plugins.optim.pieces import Shares
 from pg_plugins.tracing import Traced, threads_for
 
 Keys = Sequence[NestedKey]
@@ -81,7 +80,7 @@ class NaturalGradientStep:
             batch = self.loss_module.with_advantage(batch)
             return self._step([(1.0, as_arrays(batch))], batch.ndim)
 
-    def over_pieces(self, pieces: Shares) -> dict[str, float]:
+    def over_pieces(self, pieces: WeightedBatches) -> dict[str, float]:
         """The same step, for a weighted mean over batches. Each pass goes through them afresh."""
         with self._stepping(len(next(iter(_first(pieces).values())))):
             return self._step(pieces, 1)
@@ -110,7 +109,7 @@ class NaturalGradientStep:
         with torch.enable_grad(), threads, _evaluating(self.loss_module):
             yield
 
-    def _step(self, pieces: Shares, batch_dims: int) -> dict[str, float]:
+    def _step(self, pieces: WeightedBatches, batch_dims: int) -> dict[str, float]:
         first = _first(pieces)
         self._find_weights(first, batch_dims)
         start, measure = (
@@ -145,13 +144,13 @@ class NaturalGradientStep:
         return result if step is None else self._search(step, result, measured)
 
     def _find_weights(self, batch: Arrays, batch_dims: int) -> None:
-        sample = as_batch(list(batch), batch_dims, [torch.as_tensor(x[:1]) for x in batch.values()])
+        sample = as_tensordict(batch, [x[:1] for x in batch.values()], batch_dims)
         actor = self.loss_module.actor_network
         self._weights[:] = reached_by(self._distribution(sample)[1], list(actor.parameters()))
         self._guard.check()
 
     def _product(
-        self, pieces: Shares, first: Arrays, batch_dims: int, count: int
+        self, pieces: WeightedBatches, first: Arrays, batch_dims: int, count: int
     ) -> Callable[[np.ndarray], Any]:
         """``v -> F v``. A single batch's activations are computed once, and kept."""
         function = self._fisher if count == 1 else self._fisher_times
@@ -185,13 +184,13 @@ class NaturalGradientStep:
 
     def _start(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> list[Tensor]:
         """The objective, the distribution's parameters and the objective's gradient."""
-        batch = as_batch(keys, batch_dims, tensors)
+        batch = as_tensordict(keys, tensors, batch_dims)
         objective = self._objective(batch)
         gradient = flat_gradient(objective, self._weights) if self._weights else torch.zeros(0)
         return [objective, self._distribution(batch)[1], gradient]
 
     def _fisher(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> Callable[[Tensor], Any]:
-        batch = as_batch(keys, batch_dims, tensors)
+        batch = as_tensordict(keys, tensors, batch_dims)
         like, outputs = self._distribution(batch)
         mean_kl = partial(self._mean_kl, batch, like, outputs.detach())
         product = fisher_product(outputs, mean_kl, self._weights)
@@ -202,7 +201,7 @@ class NaturalGradientStep:
 
     @torch.no_grad()
     def _measure(self, keys: Keys, batch_dims: int, old: Tensor, *tensors: Tensor) -> list[Tensor]:
-        batch = as_batch(keys, batch_dims, tensors)
+        batch = as_tensordict(keys, tensors, batch_dims)
         like, new = self._distribution(batch)
         return [self._objective(batch), self._mean_kl(batch, like, old, new)]
 
@@ -266,7 +265,7 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
-def _first(pieces: Shares) -> Arrays:
+def _first(pieces: WeightedBatches) -> Arrays:
     return next(iter(pieces))[1]
 
 

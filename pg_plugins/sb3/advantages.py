@@ -1,68 +1,89 @@
-"""What a model makes of a rollout before it updates: statistics, weights and advantages."""
+"""Gives a rollout its advantages and its critic's targets."""
 
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
+from torchrl.objectives.value import ValueEstimatorBase
 
-from pg_plugins.estimators import MonteCarlo, QMinusV, score_norms
-from pg_plugins.functional.transfers import on_device
-from pg_plugins.sb3.fast_path import FastPath
+from pg_plugins.estimators import GAE, KStepTD, MonteCarlo, QMinusV, score_norms
+from pg_plugins.functional.returns import discount_weight, episode_step
+from pg_plugins.optim.batches import Arrays
 from pg_plugins.sb3.inspection import is_stock, set_mode
-from pg_plugins.sb3.rollouts.estimation import Q_VALUE, Estimation
-from pg_plugins.sb3.rollouts.horizons import FixedSteps
-from pg_plugins.sb3.rollouts.images import is_row_wise_view, piece_size
-from pg_plugins.sb3.rollouts.on_device import DeviceRollout
+from pg_plugins.sb3.policies.views import ActorView, is_row_wise_view, observation_keys
+from pg_plugins.sb3.policy_calls import SCRATCH, PolicyCalls
+from pg_plugins.sb3.rollouts.buffer import BufferRollout
 from pg_plugins.sb3.rollouts.rewards import normalize_rewards
-from pg_plugins.sb3.rollouts.rollout import Arrays, Rollout, as_tensordict, flat
+from pg_plugins.sb3.rollouts.time_limits import TimeLimits
+from pg_plugins.training.batching import for_each_row, piece_size
+from pg_plugins.training.estimation import NEXT_VALUE, Q_VALUE, Estimation
+from pg_plugins.training.rollout import MASK, flat
 
 
-class Advantages(FastPath):
-    normalize_observations: bool
-    normalize_rewards: bool
-    _reward_statistics: dict[str, Any] | None = None
-    _rollout: Rollout | None = None
+class Advantages:
+    """Runs the estimator, or the `compute_returns_and_advantage` of a buffer that has its own.
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_rollout"]
+    Args:
+        heeds_buffer: Whether such a buffer takes the estimator's place.
+        attributes: The model's, from which any that `to_save` gave are taken out.
+    """
 
-    def _update_statistics(self) -> None:
-        rollout = self._rollout
-        if self.normalize_observations and rollout is not None and not rollout.observed:
-            extractor: Any = self._trained_policy().features_extractor
-            extractor.normalizer.update(rollout.rows(), rollout.mask)
-            rollout.observed = True
+    _estimation: Any = None
+    _estimator: ValueEstimatorBase
+    _trace: bool
 
-    def _bootstrap_factor(self) -> float:
-        return 0.0 if isinstance(self.advantage_module, MonteCarlo) else self.gamma
+    def __init__(self, actor: ActorView, heeds_buffer: bool, attributes: dict[str, Any]) -> None:
+        self._actor, self._heeds_buffer = actor, heeds_buffer
+        self._episode_steps = attributes.pop("_episode_steps", None)  # each env's t
+        self._reward_statistics = attributes.pop("_reward_statistics", None) or {}
 
-    def _estimate(self, rollout: Rollout, last_values: np.ndarray, horizon: FixedSteps) -> None:
-        self._fill_advantages(rollout, self._take_in(rollout), last_values, pad=horizon.varies)
+    def to_save(self) -> dict[str, Any]:
+        """What carries over to the next rollout."""
+        names = "_episode_steps", "_reward_statistics"
+        return {name: vars(self)[name] for name in names}
 
-    def _estimate_on_device(self, rollout: DeviceRollout) -> None:
-        rewards = self._take_in(rollout)
-        if self.normalize_rewards:
-            rollout.tensors["reward"] = on_device(rewards, self.device)
-        self._estimation().on_device(rollout.tensors)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_estimation": None}  # Its traces cannot be copied.
 
-    def _take_in(self, rollout: Rollout) -> np.ndarray:
-        """Make this the latest rollout, and return the rewards to estimate advantages from."""
-        buffer, self._rollout = rollout.buffer, rollout
-        self._refresh_estimator()
-        self._weigh(rollout)
-        rewards = self._true_rewards(rollout)
-        if self.normalize_rewards:
-            state = self._reward_statistics = self._reward_statistics or {}
-            starts = buffer.episode_starts
-            rewards = normalize_rewards(state, rewards, starts, rollout.mask, self.gamma)
-            buffer.rewards[...] = rewards + self._bootstraps(rollout)
-        return rewards
+    @property
+    def status(self) -> dict[str, str]:
+        return self._estimation.status if self._estimation else {}
 
-    def _estimate_again(self, rollout: Rollout) -> None:
-        """New advantages and returns from the critic as it is now. The buffer keeps its values."""
-        buffer, calls = rollout.buffer, self._policy_calls()
+    def use(self, estimator: ValueEstimatorBase, device: torch.device, trace: bool) -> None:
+        if not self._estimation or self._estimator is not estimator or self._trace != trace:
+            self._estimator, self._device, self._trace = estimator, device, trace
+            self._estimation = Estimation(estimator, device, trace, SCRATCH)
+
+    def takes_bootstrapped_rewards(self, buffer: RolloutBuffer) -> bool:
+        """Whether a time limit's value should go into the reward, as in Stable-Baselines3.
+
+        Monte Carlo returns never bootstrap, and a user's estimator gets the env's own rewards.
+        """
+        if type(self._estimator) in (GAE, KStepTD, QMinusV):
+            return True
+        return self._is_left_to(buffer) and not isinstance(self._estimator, MonteCarlo)
+
+    def discount_weights(self, starts: np.ndarray, gamma: float) -> np.ndarray:
+        """`gamma^t` for each of some steps, which go on from those of the previous call."""
+        begins, carried = torch.from_numpy(starts != 0), self._episode_steps
+        if carried is None or carried.shape != starts.shape[1:]:
+            carried = np.zeros(starts.shape[1:], dtype=np.int64)
+        done, first = begins.roll(-1, 0), torch.from_numpy(carried) * ~begins[0]
+        self._episode_steps = episode_step(done, first)[-1].numpy() + 1
+        return discount_weight(done, gamma, first, torch.float64).float().numpy()
+
+    def normalize_rewards(self, rollout: BufferRollout, gamma: float) -> None:
+        normalize_rewards(self._reward_statistics, rollout.buffer, rollout.mask, gamma)
+
+    def fill(self, rollout: BufferRollout, pad: bool) -> None:
+        """Estimate from the values that were collected. See `Estimation` for `pad`."""
+        self._estimate(rollout, rollout.buffer, rollout.last_values, rollout.time_limits, pad)
+
+    def refill(self, rollout: BufferRollout, calls: PolicyCalls, gamma: float) -> None:
+        """Estimate from the critic as it is now. The buffer keeps its values and rewards."""
+        buffer, limits = copy(rollout.buffer), rollout.time_limits
         if not rollout.last_inputs or buffer.generator_ready:
             raise ValueError(
                 "`recompute_advantages` needs a rollout that our collector made, in a buffer "
@@ -74,77 +95,76 @@ class Advantages(FastPath):
         seen = *calls.parts(buffer.observations), *(context[key] for key in calls.context_keys)
         if not calls.is_all_known:  # The policy may write to what it is given.
             seen = tuple(map(np.copy, seen))
-        values = calls.values(*map(flat, seen)).reshape(buffer.values.shape)
-        ends = {at: calls.values(*inputs)[0] for at, inputs in rollout.final_inputs.items()}
-        last_values = calls.values(*rollout.last_inputs)
+        buffer.values = calls.values(*map(flat, seen)).reshape(buffer.values.shape)
+        buffer.rewards = buffer.rewards.copy()
+        # A reward that holds an old value of a time limit lacks only the change in that value.
+        values = {at: calls.values(*inputs)[0] for at, inputs in limits.inputs.items()}
+        renewed = TimeLimits({at: value - limits.added.get(at, 0) for at, value in values.items()})
+        if limits.added:
+            renewed.add_to(buffer.rewards, gamma)
+        self._estimate(rollout, buffer, calls.values(*rollout.last_inputs), renewed, pad=False)
+        set_mode(calls.policy, True)
 
-        rewards, revalued = self._true_rewards(rollout), replace(rollout, truncations=ends)
-        kept = buffer.values, buffer.rewards
-        buffer.values, buffer.rewards = values, rewards + self._bootstraps(revalued)
-        try:
-            self._fill_advantages(revalued, rewards, last_values, pad=False)
-        finally:
-            buffer.values, buffer.rewards = kept
-            set_mode(calls.policy, True)
+    def _is_left_to(self, buffer: RolloutBuffer) -> bool:
+        return self._heeds_buffer and not is_stock(buffer, "compute_returns_and_advantage")
 
-    def _fill_advantages(
-        self, rollout: Rollout, rewards: np.ndarray, last_values: np.ndarray, pad: bool
+    def _estimate(
+        self,
+        rollout: BufferRollout,
+        buffer: RolloutBuffer,
+        last_values: Any,
+        limits: TimeLimits,
+        pad: bool,
     ) -> None:
-        buffer = rollout.buffer
-        done = np.concatenate([buffer.episode_starts[1:], self._last_episode_starts[None]]) != 0
-        if self.advantage_class is None and not is_stock(buffer, "compute_returns_and_advantage"):
-            buffer.compute_returns_and_advantage(self._tensor(last_values[:, None]), done[-1])
-            return
-        entries: Arrays = {"reward": rewards, "done": done, **self._from_networks(rollout)}
-        self._estimation()(rollout, last_values, entries, pad)
+        """`buffer` has the values and rewards to use. The results go into the rollout."""
+        done = np.concatenate([buffer.episode_starts[1:], rollout.last_starts[None]]) != 0
+        if self._is_left_to(buffer):
+            values = torch.as_tensor(last_values[:, None], device=self._device)
+            buffer.compute_returns_and_advantage(values, done[-1])
+            results = [buffer.advantages, buffer.returns]
+        else:
+            steps = self._inputs(rollout) | {"reward": buffer.rewards, "done": done}
+            steps["state_value"] = rollout.entries.get("state_value", buffer.values)
+            results = self._estimation(_with_next_values(steps, last_values, limits), pad)
+        if rollout.is_on_device:
+            rollout.entries["advantage"], rollout.entries["value_target"] = results
+        else:
+            rollout.buffer.advantages, rollout.buffer.returns = results
 
-    def _estimation(self) -> Estimation:
-        estimator, traces = self.advantage_module, self._current_traces()
-        if traces.estimation is None or traces.estimation.estimator is not estimator:
-            traces.estimation = Estimation(estimator, self.device, self.trace)
-        return traces.estimation
+    def _inputs(self, rollout: BufferRollout) -> Arrays:
+        steps = rollout.steps()
+        keys: list[Any] = ["action", "action_log_prob"]
+        if self._estimation.reads_observations:
+            keys = [*observation_keys(rollout.buffer.observation_space), *keys]
+        inputs = {key: steps[key] for key in keys} | self._from_networks(rollout)
+        return inputs if rollout.mask is None else inputs | {MASK: rollout.mask}
 
-    def _latest_rollout(self) -> Rollout:
-        """The buffer, with what our collector knows about it unless another one filled it."""
-        buffer: RolloutBuffer = self.rollout_buffer
-        assert buffer.full, "The rollout buffer is not full: collect a rollout first."
-        if self._rollout is None or not self._rollout.describes(buffer):
-            self._rollout = Rollout(buffer)
-            self._weigh(self._rollout)
-        self._rollout.is_private = self._policy_calls().is_all_known
-        return self._rollout
-
-    def _weigh(self, rollout: Rollout) -> None:
-        """Give the steps their weights in the policy's objective, if they are not all 1."""
-        if self.discount_gradient:
-            steps = self._count_episode_steps(rollout.buffer.episode_starts)
-            rollout.extras["step_weight"] = (self.gamma**steps).astype(np.float32)
-
-    def _true_rewards(self, rollout: Rollout) -> np.ndarray:
-        rewards = rollout.buffer.rewards
-        return rewards - self._bootstraps(rollout) if rollout.truncations else rewards
-
-    def _bootstraps(self, rollout: Rollout) -> np.ndarray:
-        """What the buffer's rewards hold besides the env's, as in Stable-Baselines3."""
-        bootstraps = np.zeros_like(rollout.buffer.rewards)
-        for at, value in rollout.truncations.items():
-            bootstraps[at] = self._bootstrap_factor() * value
-        return bootstraps
-
-    def _from_networks(self, rollout: Rollout) -> Arrays:
+    def _from_networks(self, rollout: BufferRollout) -> Arrays:
         """What the estimator cannot work out itself, or not without making floats of all images."""
-        estimator, steps = self.advantage_module, rollout.buffer.rewards
+        estimator, shape = self._estimator, rollout.buffer.rewards.shape
         optimal = vars(estimator).get("baseline") == "optimal"
         q: Any = estimator.q_network if type(estimator) is QMinusV else None
-        if not optimal and q is None:
+        if not optimal and (q is None or rollout.is_on_device):
             return {}
         rows = rollout.masked_rows()
-        size = piece_size(rows.values(), steps.size) if self.trace else None
+        size = piece_size(rows.values(), rollout.size) if self._trace else None
         if not (optimal or (size and is_row_wise_view(q))):
             return {}
-        pieces = as_tensordict(rows).split(size or steps.size)
-        batches = (piece.to(self.device) for piece in pieces)
-        with torch.no_grad():
-            parts = [score_norms(self.actor, x) if optimal else q(x)[Q_VALUE] for x in batches]
-        numbers = torch.cat(parts).numpy(force=True).reshape(steps.shape)
-        return {"score_norm" if optimal else Q_VALUE: numbers}
+
+        def numbers(batch: Any) -> Any:
+            return (score_norms(self._actor, batch) if optimal else q(batch)[Q_VALUE]).cpu()
+
+        found = for_each_row(numbers, rows, size or rollout.size, self._device)
+        return {"score_norm" if optimal else Q_VALUE: found.reshape(shape)}
+
+
+def _with_next_values(steps: Arrays, last_values: Any, limits: TimeLimits) -> Arrays:
+    """An episode is terminated at its end, unless the value of its time limit is still waiting."""
+    join: Any = torch.cat if torch.is_tensor(last_values) else np.concatenate
+    following = steps[NEXT_VALUE] = join([steps["state_value"][1:], last_values[None]])
+    steps["terminated"] = steps["done"].copy()
+    if limits.waiting:
+        places, values = tuple(np.transpose(list(limits.waiting))), list(limits.waiting.values())
+        following[places] = following.new_tensor(values) if torch.is_tensor(following) else values
+        steps["terminated"][places] = False
+    return steps

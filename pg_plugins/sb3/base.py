@@ -1,16 +1,19 @@
-"""The base class of every algorithm: Stable-Baselines3 outside, TorchRL parts inside."""
+"""The base class of every algorithm: Stable-Baselines3's methods, each calling a part it owns."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import (
     ActorCriticCnnPolicy,
     ActorCriticPolicy,
@@ -20,33 +23,59 @@ from stable_baselines3.common.policies import (
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
-from torch import Tensor
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
-from pg_plugins.optim.stats import Stats
+from pg_plugins.estimators import GAE
+from pg_plugins.functional.errors import NotFinite
+from pg_plugins.objectives import PolicyGradientLoss
+from pg_plugins.optim import GradientStep
+from pg_plugins.sb3 import checkpoints, modules
 from pg_plugins.sb3.advantages import Advantages
-from pg_plugins.sb3.checkpoints import Checkpointing
+from pg_plugins.sb3.critic_rate import add_critic_group, set_critic_rate
 from pg_plugins.sb3.device_calls import DeviceCalls
 from pg_plugins.sb3.devices import is_quicker_on_cpu, need_for_arrays
-from pg_plugins.sb3.envs import EnvAdapting
-from pg_plugins.sb3.envs.batched import BatchedVecEnv
-from pg_plugins.sb3.inspection import is_silent, set_mode
-from pg_plugins.sb3.policies.extensions import Variance
-from pg_plugins.sb3.policies.features import extensions_of
+from pg_plugins.sb3.envs import adapting
+from pg_plugins.sb3.envs.plain import PlainVecEnv
+from pg_plugins.sb3.envs.quick_step import quicken_step
+from pg_plugins.sb3.generators import Generators
+from pg_plugins.sb3.inspection import is_silent, is_stock, runs_foreign_code, set_mode
+from pg_plugins.sb3.modules import Recipe
+from pg_plugins.sb3.policies.extensions import Variance, extended
+from pg_plugins.sb3.policies.features import env_action_space, extensions_of
 from pg_plugins.sb3.policies.heads import Family
+from pg_plugins.sb3.policies.masks import MaskFormat
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.policies.native import TorchRLPolicy
 from pg_plugins.sb3.policies.simple import LinearPolicy, TabularPolicy
-from pg_plugins.sb3.policy_calls import detach_noise, latest_results
-from pg_plugins.sb3.rollouts.images import piece_size
-from pg_plugins.sb3.rollouts.on_device import DeviceCollector, DeviceRollout
-from pg_plugins.sb3.rollouts.rollout import Rollout, as_tensordict
-from pg_plugins.sb3.settings import check_settings, refuse_arguments
-from pg_plugins.tracing.validation import unvalidated
+from pg_plugins.sb3.policies.views import ActorView, CriticView, QView, is_row_wise_loss
+from pg_plugins.sb3.policy_calls import SCRATCH, PolicyCalls, detach_noise, latest_results
+from pg_plugins.sb3.predictor import Predictor
+from pg_plugins.sb3.rollouts.buffer import BufferRollout
+from pg_plugins.sb3.rollouts.collector import Collector, Memory
+from pg_plugins.sb3.rollouts.context_history import ContextHistory
+from pg_plugins.sb3.rollouts.device_collector import DeviceCollector
+from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.settings import check_settings, passed_on, refuse_arguments
+from pg_plugins.sb3.translator import Spaces, Translator
+from pg_plugins.training import Learner, Rollout
 
 _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_BUILT_IN_STATS = {"loss_objective", "loss_critic", "loss_entropy", "loss_kl", "grad_norm"}
+# These attributes hold traces or belong to a call under way, so no copy of a model has them.
+_TRANSIENT = {"_calls", "_collector", "_learner", "_predictor", "_run"}
+# `load` builds these again from the settings.
+_REBUILT = {
+    *("actor", "critic", "advantage_module", "loss_module", "_views", "_changes", "_advantages"),
+    *("_generators", "_translator", "_mask_format", "_rollout", "_chooses_device"),
+}
+
+
+@dataclass
+class _Run:
+    """What is known of the call of `learn` that is under way."""
+
+    is_first_update: bool
+    env_meddles: dict[VecEnv, bool] = field(default_factory=dict)  # See `Collector`.
 
 
 class _LearningRate:
@@ -58,8 +87,11 @@ class _LearningRate:
         vars(model)["learning_rate"] = rate
 
 
-class Algorithm(EnvAdapting, Advantages, Checkpointing):
-    """The base of every algorithm. A subclass has a constructor, `_loss` and `_update`.
+class Algorithm(OnPolicyAlgorithm):
+    """The base of every algorithm. By itself, it takes one policy-gradient step on each rollout.
+
+    A subclass has a constructor, and replaces any of :meth:`choose_estimator`, :meth:`choose_loss`
+    and :meth:`learn_from`.
 
     Every algorithm takes the keyword arguments here. Those that are not Stable-Baselines3's:
 
@@ -90,24 +122,50 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         "TorchRLPolicy": TorchRLPolicy,
         **RECURRENT_POLICIES,
     }
+    #: The name under ``train/`` of each statistic that has another than its own. None hides one.
+    logged_as: ClassVar[dict[str, str | None]] = {
+        "entropy": "entropy_loss",
+        "loss_objective": "policy_loss",
+        "value_error": "value_loss",
+        **dict.fromkeys(("loss", "loss_critic", "loss_entropy", "loss_kl", "grad_norm")),
+    }
+    actor: ActorView  #: The policy as a TorchRL actor.
+    critic: CriticView  #: The policy as a TorchRL critic.
+    advantage_module: ValueEstimatorBase  #: The estimator.
+    loss_module: LossModule  #: The loss.
     learning_rate = _LearningRate()  # type: ignore[assignment]
-    _schedules = (*Checkpointing._schedules, "critic_learning_rate")
-    _optional_settings: ClassVar[tuple[str, ...]] = (
-        "seed",
-        "critic_learning_rate",
-        "_stats_window_size",
+
+    # The settings that may be functions of the progress remaining, that may be None, and that
+    # the algorithm has no use for.
+    _schedules: ClassVar[tuple[str, ...]] = (
+        *("learning_rate", "lr_schedule", "critic_learning_rate"),
+        *("clip_range", "clip_range_vf"),
     )
+    _optional_settings: ClassVar[set[str]] = {"seed", "critic_learning_rate", "_stats_window_size"}
     _unused_settings: ClassVar[tuple[str, ...]] = ()
+
+    # These parts are made at first use, and again if what they were given has been replaced.
+    _calls: PolicyCalls | None = None
+    _collector: Collector | None = None
+    _learner: Learner | None = None
+    _predictor: Predictor
+    _rollout: BufferRollout | None = None  # the latest
+    _run: _Run | None = None
+
+    _last_obs: Any
+    _last_episode_starts: Any
+    _memory: Memory = ()
+    _env_spaces: Spaces | None = None  # the env's own, unless they are the policy's
+    _has_critic_group = False  # A loaded optimiser needs the saved groups, whatever the rates.
 
     def __init__(
         self,
         policy: str | type[BasePolicy],
         env: Any,
-        learning_rate: float | Schedule,
-        n_steps: int,
-        gamma: float,
-        gae_lambda: float | None,
-        /,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 2048,
+        gamma: float = 0.99,
+        gae_lambda: float | None = 0.95,
         *,
         normalize_advantage: bool = False,
         ent_coef: float = 0.0,
@@ -149,63 +207,40 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         self.distribution, self.use_masking = distribution, use_masking
         self.actor_keys, self.critic_keys = actor_keys, critic_keys
         self.normalize_advantage, self._chooses_device = normalize_advantage, device == "auto"
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-            supported_action_spaces=_ACTION_SPACES,
-        )
+        env = maybe_make_env(env, verbose)
+        policy = adapting.fitting_policy(policy, self.policy_aliases, env)
+        options = {"_init_setup_model": False, "supported_action_spaces": _ACTION_SPACES}
+        policy_kwargs = dict(policy_kwargs or {})
+        super().__init__(**passed_on(locals(), OnPolicyAlgorithm))
+        self._generators = Generators(self.device)
         if _init_setup_model:
             self._setup_model()
-            self._split_optimizer()
+            self._group_parameters()
 
-    @abstractmethod
-    def _update(self, rollout: Rollout) -> None:
-        """Improve the policy and the critic on one rollout, and log how that went."""
+    # What makes an algorithm the one that it is.
 
-    def _check_settings(self) -> None:
-        """Refuse bad settings, whether they were given to the constructor or to `load`."""
-        check_settings(self)
+    def choose_estimator(self) -> Recipe:
+        """The estimator's class, and its arguments besides ``gamma`` and the critic."""
+        return GAE, {"lmbda": self.rollout_buffer.gae_lambda}
 
-    def _coefficients(self) -> dict[str, Any]:
-        """The arguments that every loss takes."""
-        return {
-            "entropy_coeff": self.ent_coef,
-            "critic_coeff": self.vf_coef,
-            "normalize_advantage": self.normalize_advantage,
-        }
+    def choose_loss(self) -> Recipe:
+        """The loss's class, and its own arguments. They are asked for again before each update.
 
-    def _setup_model(self) -> None:
-        self._check_settings()
-        if self._chooses_device and self.device.type != "cpu" and is_quicker_on_cpu(self):
-            self.device = torch.device("cpu")
-            if self.verbose >= 1:
-                print("Using cpu device instead: it is quicker for so small a network")
-        with self._seeding():
-            super()._setup_model()
-        detach_noise(self.policy)
+        It also gets the actor, the critic, ``entropy_coeff``, ``critic_coeff`` and
+        ``normalize_advantage``. An argument that has changed is assigned to the loss's attribute.
+        """
+        return PolicyGradientLoss, {}
 
-    def _maybe_recommend_cpu(self, *arguments: Any, **options: Any) -> None:
-        """Stable-Baselines3 warns of every MLP on a GPU, but only a small one is slower there."""
-        if self.device.type != "cpu" and is_quicker_on_cpu(self):
-            super()._maybe_recommend_cpu(*arguments, **options)
+    def learn_from(self, rollout: Rollout, learner: Learner) -> Mapping[str, float]:
+        """Update on a rollout that has its advantages. Returns the numbers to log."""
+        return learner.update(rollout)
+
+    def now(self, schedule: float | Schedule | None) -> Any:
+        """A schedule's value at this point of training. A number or None stays as it is."""
+        progress = self._current_progress_remaining
+        return None if schedule is None else FloatSchedule(schedule)(progress)
+
+    # Learning and predicting.
 
     def learn(
         self,
@@ -219,123 +254,429 @@ class Algorithm(EnvAdapting, Advantages, Checkpointing):
         """Train as Stable-Baselines3 does. TensorBoard's run is named after the algorithm."""
         ours = (c.__name__ for c in type(self).__mro__ if c.__module__.startswith("pg_plugins."))
         name = next(ours) if tb_log_name is None else tb_log_name
-        self._current_traces().learning = True
-        # A call that goes on to the end of an earlier one's budget keeps that one's schedule.
-        end = total_timesteps + self.num_timesteps
-        self._current_traces().first_update = reset_num_timesteps or end != self._total_timesteps
-        try:
-            with self._own_generators():
-                return super().learn(
-                    total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar
-                )
-        finally:
-            self._current_traces().learning = False
-            rollout = self._rollout
-            if isinstance(rollout, DeviceRollout) and rollout.describes(self.rollout_buffer):
-                self._rollout = rollout.in_buffer(self._bootstrap_factor())
+        with self._learning(total_timesteps, reset_num_timesteps):
+            return super().learn(
+                total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar
+            )
 
-    def _collect(self, env: VecEnv, callback: BaseCallback, *settings: Any) -> bool:
-        base, traces = env.unwrapped, self._current_traces()
-        traces.rollout = None
-        if isinstance(base, BatchedVecEnv) and base.accelerator is not None:
-            need = need_for_arrays(self, callback) if traces.learning else "it is outside `learn`"
-            traces.rollout = f"through NumPy: {need}" if need else "on the device"
-            if not need:
-                return self._collect_on_device(base, callback)
-        return super()._collect(env, callback, *settings)
-
-    def _collect_on_device(self, env: BatchedVecEnv, callback: BaseCallback) -> bool:
-        """The host catches up with the device at the end, or at each step for a callback."""
-        buffer, first_step, silent = self.rollout_buffer, self.num_timesteps, is_silent(callback)
-        self._start_rollout(env, callback, buffer)
-        calls = cast(DeviceCalls, self._policy_calls())
-        calls.check()
-        collector = DeviceCollector(env, calls, buffer, self._last_obs, self._last_episode_starts)
-        self._last_obs = None  # If the rollout fails, the next `learn` resets the env.
-        for step in range(self.n_steps):
-            if self.use_sde and self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
-                with unvalidated():
-                    self._reset_noise(env)
-            collector.step()
-            if silent and step + 1 < self.n_steps:
-                continue
-            for transitions, ended in collector.catch_up():
-                self.num_timesteps += transitions
-                self._update_info_buffer(ended, np.ones(len(ended), dtype=bool))
-            self._last_obs = collector.finite_observation()
-            self._last_episode_starts = collector.starts
-            if not callback.on_step():
-                self._count_episode_steps(buffer.episode_starts[: step + 1])
-                return False
-        self._estimate_on_device(collector.finish(first_step))
-        callback.on_rollout_end()
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+        use_masking: bool = True,
+    ) -> bool:
+        """Fill the buffer and estimate its advantages. Returns False if a callback says to stop."""
+        assert self._last_obs is not None, "No previous observation was provided"
+        quicken_step(env, self.trace)
+        env, use_masking = self._translator.to_plain(env), use_masking and self.use_masking
+        if not (silent := is_silent(callback)):
+            callback.update_locals(locals())
+        with self._generators.in_use():
+            self._observe_rollout()  # A subclass's own `train` has not.
+            horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
+            collector = self._new_collector(env, rollout_buffer, horizon, callback, use_masking)
+            with self._generators.saving_from_here() if self.use_sde else nullcontext():
+                if self.use_sde:
+                    collector.calls.reset_noise(env.num_envs)
+                callback.on_rollout_start()
+            try:
+                if not self._take_steps(collector, callback):
+                    return False
+            except NotFinite:
+                self._last_obs = None  # so that the next `learn` resets the env
+                raise
+            rollout = collector.finish(self._last_obs, self._last_episode_starts, self._memory)
+            self._estimate(rollout, pad=horizon.varies)
+            if not silent:
+                callback.update_locals(collector.final_variables())
+                callback.on_rollout_end()
         return True
 
     def train(self) -> None:
         """Update on what the rollout buffer holds now."""
-        policy, rollout = self._trained_policy(), self._latest_rollout()
-        calls = self._policy_calls()
+        calls, rollout = self._policy_calls(), self._latest_rollout()
+        policy, rollout.is_private = calls.policy, calls.is_all_known
         with calls.lock:
             set_mode(policy, True)
             self._update_learning_rate(policy.optimizer)
-            self._refresh_loss()
+            changed = self._changes.of("loss", self._loss_recipe()[1], self.loss_kwargs)
+            for name, value in changed.items():
+                setattr(self.loss_module, name, value)
             if rollout.mask is not None and not rollout.mask.any():
                 return
             latest = latest_results(policy)
-            with self._own_generators():
-                self._update(rollout)
+            with self._generators.in_use():
+                statistics = self.learn_from(rollout, self._current_learner())
+            self._n_updates += 1
             vars(policy.action_dist).update(latest)
-            self._update_statistics()
+            self._observe_rollout()
 
+        for stat, value in statistics.items():
+            if logged := self.logged_as.get(stat, stat):
+                self.logger.record(f"train/{logged}", -value if stat == "entropy" else value)
         self.logger.record("train/explained_variance", rollout.explained_variance())
         if "log_std" in policy._parameters and self.variance != "state":
             std = np.exp(policy.log_std.numpy(force=True))
             self.logger.record("train/std", float(std.sum()) / std.size)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    @torch.no_grad()
-    def _for_each_step(self, rollout: Rollout, function: Callable[[Any], Tensor]) -> Any:
-        """A function of batches, over the whole rollout and with the policy as it was to act."""
-        policy, rows = self._trained_policy(), rollout.rows()
-        count = rollout.buffer.rewards.size
-        size = piece_size(rows.values(), count) or 1024
-        batches: Any = as_tensordict(rows).split(size if self.trace else count)
-        batches = batches if rollout.is_private else (batch.clone() for batch in batches)
-        set_mode(policy, False)
-        with nullcontext() if self.device.type == "cpu" else unvalidated():
-            results = torch.cat([function(batch.to(self.device)) for batch in batches])
-        set_mode(policy, True)
-        results = results.unflatten(0, rollout.buffer.rewards.shape)
-        return results if isinstance(rollout, DeviceRollout) else results.numpy(force=True)
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        *,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """Return the env's own action for one of its observations, or for a batch of them.
 
-    def _record(self, history: Sequence[Stats], names: Mapping[str, str | None]) -> None:
-        """Log each statistic's mean, under the name that `names` gives it or else its own."""
-        for stat in history[0].keys() if history else ():
-            if name := names.get(stat, None if stat in _BUILT_IN_STATS else stat):
-                total = sum([stats[stat] for stats in history])
-                sign = -1 if name == "entropy_loss" else 1
-                self.logger.record(f"train/{name}", sign * total / len(history))
+        A recurrent policy also returns the `state` to pass to the next call. A model with
+        `use_masking` takes no action that `action_masks` forbids.
+        """
+        self._policy_calls()
+        return self._predictor(observation, state, episode_start, deterministic, action_masks)
+
+    @property
+    def fast_path(self) -> dict[str, str]:
+        """Each stage that has run: "traced" and any islands, "fused", or "eager" and why."""
+        report = {}
+        parts = self._collector, self._calls and self._predictor, self._advantages, self._learner
+        for part in filter(None, parts):
+            report |= part.status
+        return {stage: path for stage, path in report.items() if "not run yet" not in path}
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        plain = self._wrap_env(env, self.verbose)
+        own = self._translator.to_own(plain)
+        super().set_env(plain, force_reset)
+        self.env = own
+        quicken_step(own, self.trace)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._generators.adopt_global_states()
+
+    # Saving and loading.
+
+    def save(
+        self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Save as SB3 does. If anything fails, the file that was at `path` stays whole."""
+        left_out = {*(exclude or ()), *self._excluded_save_params()}.difference(include or ())
+        every = vars(self) | self._advantages.to_save()
+        every["_generator_states"] = self._generators.to_save(self.seed)
+        attributes = {name: value for name, value in every.items() if name not in left_out}
+        checkpoints.save(self, path, attributes, self._own_features())
+
+    @classmethod
+    def load(
+        cls,
+        path: Any,
+        env: Any = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        *,
+        trust: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """Load as SB3 does, but run no code from the file unless `trust` is true."""
+        sb3_load = partial(
+            super().load,
+            device=device,
+            print_system_info=print_system_info,
+            force_reset=force_reset,
+        )
+        return checkpoints.load(cls, sb3_load, path, custom_objects, trust, env, kwargs)
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
+        """Load weights in place, from a dictionary or from a file that passes `load`'s checks."""
+        parameters = checkpoints.parameters(self, load_path_or_dict, complete=exact_match)
+        super().set_parameters(parameters, exact_match, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *_TRANSIENT, *_REBUILT]
+
+    def _own_features(self) -> list[str]:
+        """The features in use that stock SB3 lacks."""
+        features = self._translator.features()
+        features += [name for name, value in extensions_of(self).items() if value != "fixed"]
+        return features + ["critic_learning_rate"] * self._has_critic_group
+
+    # Setting up, which `load` does too once it has put the file's attributes in place.
+
+    def _check_settings(self) -> None:
+        check_settings(self)
+
+    def _setup_model(self) -> None:
+        self._check_settings()
+        if self._chooses_device and self.device.type != "cpu" and is_quicker_on_cpu(self):
+            self.device = torch.device("cpu")
+            if self.verbose >= 1:
+                print("Using cpu device instead: it is quicker for so small a network")
+        # A new model shares its spaces with the plain env, and a loaded one has the file's.
+        if isinstance(self.env, PlainVecEnv) and self.action_space is self.env.action_space:
+            self._env_spaces = self.env.venv.observation_space, self.env.venv.action_space
+        self._translator = Translator(self._env_spaces, (self.observation_space, self.action_space))
+        self._mask_format = MaskFormat(env_action_space(self)) if self.use_masking else None
+        if self.env is not None:
+            self.env = self._translator.to_own(self.env)
+            quicken_step(self.env, self.trace)
+
+        self._generators = Generators(self.device)
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._build_policy_and_buffer()
+        self._build_modules()
+        is_resumed = self._generators.resume(vars(self).pop("_generator_states", None), self.seed)
+        if is_resumed and self.env is not None and self._last_obs is not None:
+            self.env.unwrapped._reset_seeds()  # The env goes on too.
+
+    def _build_policy_and_buffer(self) -> None:
+        """As in Stable-Baselines3, but the policy has the extensions that the settings ask for."""
+        both = self.observation_space, self.action_space
+        stock = DictRolloutBuffer if isinstance(both[0], spaces.Dict) else RolloutBuffer
+        self.rollout_buffer_class = self.rollout_buffer_class or stock
+        shared = {name: getattr(self, name) for name in ("device", "gamma", "gae_lambda", "n_envs")}
+        self.rollout_buffer = self.rollout_buffer_class(
+            self.n_steps, *both, **shared, **self.rollout_buffer_kwargs
+        )
+        extensions = extensions_of(self)
+        options = self.policy_kwargs | ({"extensions": extensions} if extensions else {})
+        kind = extended(self.policy_class, extensions)
+        self.policy = kind(*both, self.lr_schedule, use_sde=self.use_sde, **options).to(self.device)
+        detach_noise(self.policy)
+        if self.device.type != "cpu" and is_quicker_on_cpu(self):  # Only a small MLP is slower.
+            self._maybe_recommend_cpu()
+
+    def _build_modules(self) -> None:
+        policy, self._changes = self.policy, modules.SettingChanges()
+        self.actor, self.critic = ActorView(policy), CriticView(policy)
+        q = {"q_network": QView(policy)} if "q_network" in extensions_of(self) else {}
+        self._views = [self.actor, self.critic, *q.values()]
+
+        kind, settings = self.choose_estimator()
+        required = {"gamma": self.gamma, "value_network": self.critic, **q, **self.advantage_kwargs}
+        estimator = self.advantage_module = modules.build_estimator(
+            self.advantage_class or kind, settings, required, self.device
+        )
+        modules.refuse_misfits(estimator, policy, self.discount_gradient)
+        self._advantages = Advantages(self.actor, self.advantage_class is None, vars(self))
+        self._update_estimator()
+
+        kind, settings = self._loss_recipe()
+        networks = self.actor, self.critic if modules.needs_critic(estimator) else None
+        loss = (self.loss_class or kind)(*networks, **settings | q | self.loss_kwargs)
+        self.loss_module = loss.to(self.device)
+        self._changes.of("loss", settings)
+        modules.adopt_parameters(policy, loss)
+        if self._has_critic_group:
+            add_critic_group(policy)
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return adapting.in_plain_spaces(env, verbose, monitor_wrapper)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[int, BaseCallback]:
+        if self.env is not None:  # A subclass may have a `collect_rollouts` of its own.
+            quicken_step(self.env, self.trace)
+        resets = reset_num_timesteps or self._last_obs is None
+        result = super()._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, *args, **kwargs
+        )
+        if resets and self._translator.codec is not None:
+            self._last_obs = self._translator.codec.encode(self._last_obs)
+        return result
+
+    @contextmanager
+    def _learning(self, total_timesteps: int, reset_num_timesteps: bool) -> Iterator[None]:
+        # A call that goes on to the end of an earlier one's budget keeps that one's schedule.
+        goes_on = total_timesteps + self.num_timesteps == self._total_timesteps
+        self._run = _Run(is_first_update=reset_num_timesteps or not goes_on)
+        try:
+            with self._generators.in_use():
+                yield
+        finally:
+            self._run, rollout = None, self._rollout
+            if rollout and rollout.is_on_device and rollout.describes(self.rollout_buffer):
+                rollout.move_to_buffer()
+
+    # Collecting.
+
+    def _policy_calls(self) -> PolicyCalls:
+        """The calls of `self.policy`, which users may replace, compile or move."""
+        policy: Any = self.policy._modules.get("_orig_mod", self.policy)
+        if self._calls is None or not self._calls.serve(policy, self.trace):
+            for view in self._views:
+                view.module = policy
+            kind = DeviceCalls if self.trace and policy.device.type != "cpu" else PolicyCalls
+            # Another `train` would compare exact log-probabilities with `evaluate_actions`'s.
+            calls = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
+            self._predictor, self._calls = (
+                Predictor(calls, self._translator.codec, self._mask_format),
+                calls,
+            )
+        return self._calls
+
+    def _horizon(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> FixedSteps:
+        return FixedSteps(env, n_steps)
+
+    def _new_collector(
+        self,
+        env: VecEnv,
+        buffer: RolloutBuffer,
+        horizon: FixedSteps,
+        callback: BaseCallback,
+        use_masking: bool,
+    ) -> Collector:
+        calls, meddles = self._policy_calls(), self._run.env_meddles if self._run else {}
+        if env not in meddles:
+            meddles[env] = runs_foreign_code(env)
+        has_context = bool(calls.context_keys)
+        context = ContextHistory(env, self._mask_format, use_masking) if has_context else None
+        is_on_device = getattr(env.unwrapped, "accelerator", None) is not None
+        need = need_for_arrays(self, calls.policy, callback) if is_on_device else None
+        kind = DeviceCollector if is_on_device and not need else Collector
+        self._collector = kind(calls, env, buffer, horizon, callback, context, meddles[env])
+        if is_on_device:
+            self._collector.path = f"through NumPy: {need}" if need else "on the device"
+        return self._collector
+
+    def _take_steps(self, collector: Collector, callback: BaseCallback) -> bool:
+        policy, buffer, silent, n_steps = self.policy, collector.buffer, is_silent(callback), 0
+        # Rewards are normalised at the end, and a time limit's value is on the scale of the result.
+        bootstraps = self._bootstraps(buffer) and not self.normalize_rewards
+        collector.calls = self._policy_calls()
+        position = self._last_obs, self._last_episode_starts, self._memory
+        position = collector.start(position, self.num_timesteps)
+        self._last_obs, self._last_episode_starts, self._memory = position
+        while collector.horizon.wants(n_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                collector.calls.reset_noise(buffer.n_envs)
+            count, infos, dones = collector.step(*position)
+            self.num_timesteps += count
+            if not silent:
+                callback.update_locals(collector.latest | {"n_steps": n_steps})
+                if not callback.on_step():
+                    # The env has moved on, so a later `learn` must start from where it is now.
+                    starts = np.array([*buffer.episode_starts[:n_steps], self._last_episode_starts])
+                    self._advantages.discount_weights(starts, self.gamma)
+                    self._last_obs, self._last_episode_starts, self._memory = collector.stop()
+                    return False
+            self._update_info_buffer(infos, dones)
+            n_steps += 1
+            if not silent or self.policy is not policy:
+                collector.calls = self._policy_calls()
+            gamma = self.gamma if bootstraps else None
+            position = collector.store(self._last_obs, self._last_episode_starts, gamma)
+            self._last_obs, self._last_episode_starts, self._memory = position
+        return True
+
+    # Estimating advantages.
+
+    def _estimate(self, rollout: BufferRollout, pad: bool) -> None:
+        self._rollout = rollout
+        self._update_estimator()
+        self._weigh(rollout)
+        if self.normalize_rewards:
+            self._advantages.normalize_rewards(rollout, self.gamma)
+        if self._bootstraps(rollout.buffer):
+            rollout.time_limits.add_to(rollout.buffer.rewards, self.gamma)
+        self._advantages.fill(rollout, pad)
+
+    def _bootstraps(self, buffer: RolloutBuffer) -> bool:
+        """Whether a time limit's value goes into the reward, discounted by the model's gamma."""
+        self._advantages.use(self.advantage_module, self.device, self.trace)
+        takes = self._advantages.takes_bootstrapped_rewards(buffer)
+        return takes and "gamma" not in self.advantage_kwargs
+
+    def _update_estimator(self) -> None:
+        # Stable-Baselines3's users set these two on the model or on the buffer.
+        discounts = {"gamma": self.gamma, "gae_lambda": self.gae_lambda}
+        vars(self.rollout_buffer).update(self._changes.of("buffer", discounts))
+        settings = {"gamma": self.rollout_buffer.gamma} | self.choose_estimator()[1]
+        changed = self._changes.of("estimator", settings, self.advantage_kwargs)
+        modules.update_estimator(self.advantage_module, changed)
+
+    def _weigh(self, rollout: BufferRollout) -> None:
+        """Give the steps their weights in the policy's objective, if they are not all 1."""
+        if self.discount_gradient:
+            starts = rollout.buffer.episode_starts
+            rollout.entries["step_weight"] = self._advantages.discount_weights(starts, self.gamma)
+
+    # Updating.
+
+    def _latest_rollout(self) -> BufferRollout:
+        """The buffer, with what our collector knows about it unless another one filled it."""
+        assert self.rollout_buffer.full, "The rollout buffer is not full: collect a rollout first."
+        if self._rollout is None or not self._rollout.describes(self.rollout_buffer):
+            self._rollout = BufferRollout(buffer=self.rollout_buffer)
+            self._weigh(self._rollout)
+        return self._rollout
+
+    def _current_learner(self) -> Learner:
+        step = self._learner and self._learner.step
+        given = self.loss_module, self.policy.optimizer, self.trace
+        if not (self._learner and step and (step.loss_module, step.optimizer, step.trace) == given):
+            self._learner = self._build_learner(trace=self.trace, ignored=SCRATCH)
+        self._learner.step.max_grad_norm = self.max_grad_norm
+        return self._learner
+
+    def _build_learner(self, **tracing: Any) -> Learner:
+        policy = self.actor.module  # Stable-Baselines3 clips all of its gradients, used or not.
+        step = GradientStep(self.loss_module, policy.optimizer, clipped=policy, **tracing)
+        return Learner(step, is_row_wise_loss)
+
+    def _loss_recipe(self) -> Recipe:
+        kind, settings = self.choose_loss()
+        shared = {"entropy_coeff": self.ent_coef, "critic_coeff": self.vf_coef}
+        return kind, shared | {"normalize_advantage": self.normalize_advantage} | settings
+
+    def _observe_rollout(self) -> None:
+        """Add the latest rollout's observations to the policy's statistics, once."""
+        rollout = self._rollout
+        if self.normalize_observations and rollout is not None and not rollout.observed:
+            extractor: Any = self.policy.features_extractor
+            extractor.normalizer.update(rollout.rows(), rollout.mask)
+            rollout.observed = True
+
+    def _group_parameters(self) -> None:
+        self._has_critic_group |= self.critic_learning_rate is not None
+        if self._has_critic_group:
+            add_critic_group(self._policy_calls().policy)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
+        optimizer, run = self.policy.optimizer, self._run or _Run(is_first_update=False)
+        is_first, run.is_first_update = run.is_first_update, False
+        self._group_parameters()
         super()._update_learning_rate(optimizers)
-        traces = self._current_traces()
-        is_only_update = traces.first_update and self._current_progress_remaining == 0
-        traces.first_update = False
-        if is_only_update and any(x["lr"] < 1e-12 for x in self.policy.optimizer.param_groups):
+        if (critic_rate := self.now(self.critic_learning_rate)) is not None:
+            self.logger.record("train/critic_learning_rate", critic_rate)
+        set_critic_rate(optimizer, critic_rate)
+        is_only_update = is_first and self._current_progress_remaining == 0
+        if is_only_update and any(group["lr"] < 1e-12 for group in optimizer.param_groups):
             # A schedule that ends at 0 would waste the call, so it stands where the call began.
-            self._update_current_progress_remaining(
-                self._num_timesteps_at_start, self._total_timesteps
-            )
-            super()._update_learning_rate(optimizers)
+            start, end = self._num_timesteps_at_start, self._total_timesteps
+            self._update_current_progress_remaining(start, end)
+            Algorithm._update_learning_rate(self, optimizers)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots, and a linear schedule would then go below zero.
         self._current_progress_remaining = max(1.0 - num_timesteps / float(total_timesteps), 0.0)
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_chooses_device"]
-
-    def _own_features(self) -> list[str]:
-        features = [name for name, value in extensions_of(self).items() if value != "fixed"]
-        groups = ["critic_learning_rate"] if self._has_critic_group else []
-        return [*super()._own_features(), *features, *groups]

@@ -30,12 +30,16 @@ class DeviceCalls(PolicyCalls):
     def act_on_device(self, observation: Any, given: Given = ()) -> list[Any]:
         """As `act` with values."""
         self.latest = self._acting  # type: ignore[assignment]
-        return list(self._with_noise(self._acting.unchecked, observation, self._keys, given))
+        return list(self.with_noise(self._acting.unchecked, observation, self._keys, given))
 
     @torch.no_grad()
     def values_on_device(self, *parts: Tensor) -> Tensor:
         with unvalidated():
             return self._value(*parts)[0]
+
+    def reset_noise(self, n_envs: int) -> None:
+        with unvalidated():
+            super().reset_noise(n_envs)
 
     def _noise(self, distribution: Any) -> list[Any]:
         return [distribution.exploration_mat, distribution.exploration_matrices]

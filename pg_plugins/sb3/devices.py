@@ -22,7 +22,7 @@ from pg_plugins.sb3.policies.native import TorchRLPolicy
 _SMALL_PASS = 20_000_000
 _BUFFERS = (RolloutBuffer, DictRolloutBuffer)
 # A subclass that replaces one of these methods may read the buffer's arrays or the env's infos.
-_READERS = ("collect_rollouts", "train", "_update", "_update_info_buffer", "dump_logs")
+_READERS = ("collect_rollouts", "train", "learn_from", "_update_info_buffer", "dump_logs")
 
 
 def is_quicker_on_cpu(model: Any) -> bool:
@@ -49,12 +49,13 @@ def is_quicker_on_cpu(model: Any) -> bool:
     return weights * batch < _SMALL_PASS
 
 
-def need_for_arrays(model: Any, callback: callbacks.BaseCallback) -> str | None:
+def need_for_arrays(model: Any, policy: Any, callback: callbacks.BaseCallback) -> str | None:
     """Why the next rollout from an env on an accelerator must go through NumPy, if it must."""
+    if model._run is None:  # The caller expects to find it in the buffer.
+        return "it is outside `learn`"
     if not model.trace:
         return "tracing is turned off"
     env: Any = model.env.venv if type(model.env) is VecTransposeImage else model.env
-    policy = model._trained_policy()
     if env is not env.unwrapped:
         return f"the env is inside a {type(env).__name__}"
     own_actions = isinstance(env.action_space, spaces.Box) or sb3_takes_actions(env.action_space)

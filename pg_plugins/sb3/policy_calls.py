@@ -1,10 +1,9 @@
 """Every call of a policy without gradients, traced: arrays in, arrays out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
-from functools import cached_property, partial
-from operator import itemgetter
+from functools import cached_property
 from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,18 +14,16 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
-from torch import Size, Tensor, cat
-from torch.distributions import Distribution
+from torch import Tensor
 from torch.nn import Conv2d
 from torch.nn.parameter import is_lazy
 
-from pg_plugins.sb3.envs.batched import map_arrays
-from pg_plugins.sb3.inspection import is_row_wise, set_mode, squashes_exactly
+from pg_plugins.sb3.inspection import is_row_wise, is_stock, squashes_exactly
 from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
-from pg_plugins.sb3.rollouts.images import piece_size
 from pg_plugins.tracing import Traced, threads_for
 from pg_plugins.tracing.trees import builder, flatten
+from pg_plugins.training.batching import PIECE_ROWS, in_pieces, piece_size
 
 Observation = np.ndarray | dict[str, np.ndarray]
 Given = Sequence[np.ndarray]  # a context, in the order of `context_keys`
@@ -44,42 +41,49 @@ SCRATCH = frozenset(
         *_NOISE,
     }
 )
-_FEW_ROWS, _ROWS_AT_ONCE = 64, 1024
+_FEW_ROWS = 64
 _SMALL_POLICY = 100_000  # parameters
 _LOCKS: WeakKeyDictionary[ActorCriticPolicy, RLock] = WeakKeyDictionary()
 
 
 class PolicyCalls:
-    """Call `check` whenever other code may have changed the policy.
+    """Calls a policy on arrays. Call `check` whenever other code may have changed the policy.
 
-    With `unsquashed`, a squashed action's log-probability is exact, and needs that form of it.
+    Args:
+        unsquashed: Whether to also give a squashed action as it was sampled, from which its
+            log-probability can be computed exactly.
 
     Attributes:
         lock: Is held by whichever thread is using the policy, which keeps state between its calls.
     """
 
     def __init__(self, policy: ActorCriticPolicy, trace: bool, unsquashed: bool) -> None:
-        self.policy, self._trace, self._keeps_unsquashed = policy, trace, unsquashed
+        self.policy, self.trace, self._keeps_unsquashed = policy, trace, unsquashed
         self.lock = _LOCKS.setdefault(policy, RLock())
         space = policy.observation_space
         self._keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
         self.actor_keys = getattr(policy, "actor_keys", self._keys)
         self.context_keys = context.context_keys(policy)
-        traced = partial(Traced, ignored=SCRATCH, device=policy.device, enabled=trace)
-        self.forward = self.latest = traced(self._forward, [policy], shows_ignored=True)
+        self.forward = self.latest = Traced(
+            self._forward,
+            [policy],
+            ignored=SCRATCH,
+            shows_ignored=True,
+            device=policy.device,
+            enabled=trace,
+        )
         self._act = self.forward.alongside(self._action_alone)
         self._unseen = self.forward.alongside(self._forward)
         self._values = self.forward.alongside(self._value)
         self._evaluate = self.forward.alongside(self._evaluation)
-        predicting = partial(traced, shows_ignored=True, prepare=partial(set_mode, policy, False))
-        self._sample = self.latest_prediction = predicting(
-            partial(self._prediction, False), [policy]
-        )
-        self._mode = self._sample.alongside(self._prediction, True, shows_ignored=True)
-        self.latest_count = 0  # the rows of the latest large batch that was given to `predict`
+        self._weight, self._device = next(policy.parameters(), torch.empty(0)), policy.device
         self._noise_tensors: list[Tensor] = []
         self._noise_arrays: list[np.ndarray] = []
         self._inspect()
+
+    def serve(self, policy: ActorCriticPolicy, trace: bool) -> bool:
+        """Whether these are the calls for that policy, on the device where it is now."""
+        return policy is self.policy and trace == self.trace and self._weight.device == self._device
 
     def check(self) -> None:
         if not self.forward.check():
@@ -90,45 +94,18 @@ class PolicyCalls:
     ) -> list[Any]:
         """Actions, their unsquashed forms or None; then values, log-probabilities and memory.
 
-        If it is `watched`, the policy is left with its distribution.
+        If it is `watched`, the policy's `action_dist` is left as a call of `forward` leaves it.
         """
         traced = self.latest = (
             self.forward if watched else self._unseen if with_values else self._act
         )
         with self.lock:
-            return self._with_noise(traced.unchecked, observation, self._keys, given)
+            return self.with_noise(traced.unchecked, observation, self._keys, given)
 
-    def predict(self, observation: Observation, given: Given, deterministic: bool) -> list[Any]:
-        """Actions, and then any memory of the actor's."""
-        traced = self.latest_prediction = self._mode if deterministic else self._sample
-        own = map_arrays(np.ndarray.copy, observation)  # The policy may write to it.
-        outputs = self._with_noise(traced, own, self.actor_keys, given)
-        if self.policy.training:  # No layer has read its mode, so no guard has seen to that.
-            set_mode(self.policy, False)
-        return outputs
-
-    def predict_in_pieces(self, observation: Observation, count: int, rows: int) -> Any:
-        """`predict` of the likeliest actions for `count` observations, `rows` at a time.
-
-        None where that could be told from one call on them all.
-        """
-        set_mode(self.policy, False)
-        self._mode.check()
-        if not is_row_wise(self.policy):
-            return None
-        first = map_arrays(itemgetter(slice(rows)), observation)
-        if not self._with_noise(self._mode.has_no_islands, first, self.actor_keys, ()):
-            return None
-        action_dist, distributions = self.policy.action_dist, []
-
-        def predict(piece: Observation) -> list[Any]:
-            actions = self.predict(piece, (), deterministic=True)
-            distributions.append(action_dist.distribution)
-            return actions
-
-        outputs = _in_pieces(predict, observation, count, rows)
-        action_dist.distribution = _joined(distributions)
-        return outputs
+    @torch.no_grad()
+    def reset_noise(self, n_envs: int) -> None:
+        with self.lock:
+            self.policy.reset_noise(n_envs)
 
     def values(self, *rows: np.ndarray) -> np.ndarray:
         """From the parts of observations, and then any memory."""
@@ -150,26 +127,27 @@ class PolicyCalls:
         with self.lock:
             return all(self._evaluate.has_no_islands(*piece) for piece in pieces if len(piece[0]))
 
-    def parts(self, observation: Any) -> Sequence[np.ndarray]:
+    def parts(self, observation: Any) -> Sequence[Any]:
+        """The observation itself, or each entry of a Dict's, in order."""
         return _parts(observation, self._keys)
 
     def _over_rollout(self, traced: Traced, rows: tuple[np.ndarray, ...]) -> Sequence[np.ndarray]:
         count, size = len(rows[0]), _piece_size(rows)
-        with self.lock, threads_for(min(count, size) * self._size, self._trace):
-            if count <= size or not self._trace:
+        with self.lock, threads_for(min(count, size) * self._size, self.trace):
+            if count <= size or not self.trace:
                 return traced.unchecked(*rows)
-            return _in_pieces(lambda piece: traced.unchecked(*piece), rows, count, size)
+            return in_pieces(traced.unchecked, rows, size)
 
     def _inspect(self) -> None:
         self.squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
         self.evaluable: dict[Any, bool] = {}  # what `can_evaluate` has said of each size of rollout
-        for name in ("row_wise", "is_small", "memory", "_size"):
+        for name in ("row_wise", "is_small", "weight_bytes", "_size"):
             vars(self).pop(name, None)
 
     @cached_property
     def row_wise(self) -> bool:
         """Whether the policy may be called on other rows, and at another time, than SB3 would."""
-        return self._trace and is_row_wise(self.policy)
+        return self.trace and is_row_wise(self.policy)
 
     @property
     def is_all_known(self) -> bool:
@@ -183,7 +161,7 @@ class PolicyCalls:
         return self._size < _SMALL_POLICY and not convolves and self.policy.device.type == "cpu"
 
     @cached_property
-    def memory(self) -> list[memoryview]:
+    def weight_bytes(self) -> list[memoryview]:
         """The bytes of the policy's parameters and buffers."""
         storages = (
             x.untyped_storage() for x in (*self.policy.parameters(), *self.policy.buffers())
@@ -196,7 +174,8 @@ class PolicyCalls:
     def _size(self) -> int:
         return sum(x.numel() for x in self.policy.parameters() if not is_lazy(x))
 
-    def _with_noise(self, call: Any, observation: Observation, keys: Any, given: Given) -> Any:
+    def with_noise(self, call: Any, observation: Observation, keys: Any, given: Given) -> Any:
+        """`call` of the observation's `keys`, the context and any exploration noise, as arrays."""
         distribution, inputs = self.policy.action_dist, (*_parts(observation, keys), *given)
         if "exploration_mat" in distribution.__dict__:  # gSDE
             inputs = (*inputs, *self._noise(distribution))
@@ -240,7 +219,8 @@ class PolicyCalls:
     def _action_alone(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
         return self._forward(*tensors)[:2]
 
-    def _prediction(self, deterministic: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def prediction(self, deterministic: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Actions and then any memory of the actor's, from the inputs that `with_noise` passes."""
         observation, given, noise = self._split(tensors, self.actor_keys)
         with self._exploring(noise):
             actions, *memory = context.predict(self.policy, observation, given, deterministic)
@@ -257,7 +237,7 @@ class PolicyCalls:
 
 
 def latest_results(policy: ActorCriticPolicy) -> dict[str, Any]:
-    """What to put back after a call with gradients, since a graph would stop `deepcopy`."""
+    """The state of `action_dist`. Put it back after calls with gradients, which stop `deepcopy`."""
     state = vars(policy.action_dist)
     names = ["distribution", "_latent_sde"] if "weights_dist" in state else ["distribution"]
     return {name: state.get(name) for name in names}
@@ -271,34 +251,50 @@ def detach_noise(policy: ActorCriticPolicy) -> None:
         state[name] = builder(shape)(map(Tensor.detach, tensors))
 
 
+def env_actions(policy: ActorCriticPolicy, actions: np.ndarray) -> np.ndarray:
+    """The policy's actions, scaled or clipped to the bounds of its action space."""
+    if not isinstance(space := policy.action_space, spaces.Box):
+        return actions
+    if policy._squash_output:
+        return policy.unscale_action(actions)
+    # With as many axes as the actions, the bounds take NumPy's quick loop for a single env.
+    return np.minimum(np.maximum(actions, space.low[None]), space.high[None])
+
+
+def with_batch_axis(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
+    """The observation with a leading axis, and whether it came with one."""
+    space: Any = policy.observation_space
+    if is_stock(policy, "obs_to_tensor"):
+        if type(observation) is not dict and type(observation) is not OrderedDict:
+            if found := _as_given(observation, space):
+                return found
+        elif type(space) is spaces.Dict:
+            parts = {key: _as_given(x, space.spaces.get(key)) for key, x in observation.items()}
+            kinds = {part and part[1] for part in parts.values()}
+            if len(kinds) == 1 and None not in kinds:
+                return {key: part[0] for key, part in parts.items()}, kinds.pop()  # type: ignore[index,return-value]
+    tensors, is_batch = policy.obs_to_tensor(observation)
+    if isinstance(tensors, dict):
+        return {key: part.numpy(force=True) for key, part in tensors.items()}, is_batch
+    return tensors.numpy(force=True), is_batch
+
+
+def _as_given(array: Any, space: Any) -> tuple[np.ndarray, bool] | None:
+    """`with_batch_axis`, for an array that needs no conversion."""
+    if type(array) is np.ndarray and type(space) is spaces.Box:
+        if array.shape == space._shape:
+            return array[None], False
+        if array.shape[1:] == space._shape:
+            return array, True
+    return None
+
+
 def _parts(observation: Any, keys: Sequence[str] | None) -> Sequence[np.ndarray]:
     return (observation,) if keys is None else [observation[key] for key in keys]
 
 
-def _in_pieces(call: Callable[[Any], list[Any]], batch: Any, count: int, rows: int) -> list[Any]:
-    """The outputs of `call` for a batch of `count` rows, which it is given `rows` at a time."""
-    cuts = (itemgetter(slice(start, start + rows)) for start in range(0, count, rows))
-    pieces = [call(map_arrays(cut, batch)) for cut in cuts]
-    return [np.concatenate(outputs) for outputs in zip(*pieces, strict=True)]
-
-
 def _piece_size(rows: Sequence[np.ndarray]) -> int:
-    return piece_size(rows, len(rows[0])) or _ROWS_AT_ONCE
-
-
-def _joined(parts: Sequence[Any], axes: int = 0) -> Any:
-    """One torch distribution for the rows of all of these. Their tensors have `axes` or more."""
-    first = parts[0]
-    if isinstance(first, list | tuple) and not isinstance(first, Size):
-        return type(first)(_joined(each, axes) for each in zip(*parts, strict=True))
-    if not isinstance(first, Distribution):
-        return cat(parts) if isinstance(first, Tensor) and first.ndim >= axes else first  # type: ignore[arg-type]
-    whole, axes = copy(first), len(first.batch_shape)
-    vars(whole).update(
-        {name: _joined([vars(x)[name] for x in parts], axes) for name in vars(first)}
-    )
-    whole._batch_shape = Size([sum(x.batch_shape[0] for x in parts), *first.batch_shape[1:]])
-    return whole
+    return piece_size(rows, len(rows[0])) or PIECE_ROWS
 
 
 def _unsquashed(action_dist: Any) -> Tensor:

@@ -9,6 +9,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from torchrl.objectives import LossModule
+from torchrl.objectives.value import ValueEstimatorBase
 
 
 class BadSetting(ValueError, AssertionError):
@@ -71,6 +73,10 @@ _SWITCHES = (
 def check_settings(model: Any) -> None:
     """Refuse the model's bad settings, and turn NumPy scalars into Python's numbers."""
     settings = vars(model)
+    for name, base in (("loss_class", LossModule), ("advantage_class", ValueEstimatorBase)):
+        kind = settings[name]
+        holds = kind is None or (isinstance(kind, type) and issubclass(kind, base))
+        require(holds, name, f"a subclass of TorchRL's {base.__name__}", kind)
     # A file of another algorithm's brings settings that this one never reads.
     taken = {"_stats_window_size", *_arguments(type(model))}.difference(model._unused_settings)
     for name in (*_RULES, *_SWITCHES):
@@ -94,6 +100,12 @@ def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
         raise UnknownSetting(
             f"{algorithm.__name__} got an unexpected keyword argument {name!r}.{hint}"
         )
+
+
+def passed_on(variables: dict[str, Any], parent: type) -> dict[str, Any]:
+    """Of a constructor's `locals()`, its `options` and the arguments that its parent takes."""
+    taken = _arguments(parent) - {"options", "unknown"}
+    return {name: x for name, x in variables.items() if name in taken} | variables["options"]
 
 
 def require_batches(model: Any) -> None:

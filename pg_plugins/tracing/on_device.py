@@ -42,6 +42,8 @@ class OnDevice:
         with torch.inference_mode(False), torch.set_grad_enabled(self._gradients), unvalidated():
             return self._function(*tensors)
 
+    __call__ = unchecked
+
     def over_rows(self, *arrays: np.ndarray | Tensor) -> Callable[[np.ndarray], Outputs]:
         """`unchecked`, as a function of which rows of `arrays` to use."""
 

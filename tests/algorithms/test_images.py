@@ -19,8 +19,8 @@ from torch.nn.utils import parameters_to_vector
 from pg_plugins import A2C, NPG, PPO, REINFORCE, TRPO, ActorCritic
 from pg_plugins.estimators import QMinusV
 from pg_plugins.objectives import PolicyGradientLoss
-from pg_plugins.sb3.rollouts import images
 from pg_plugins.sb3.rollouts.horizons import WholeEpisodes
+from pg_plugins.training import batching
 
 FRAME = spaces.Box(0, 255, (1, 6, 6), np.uint8)
 PIECE = 8
@@ -61,8 +61,8 @@ class Frames(gym.Env):
 @pytest.fixture
 def small_pieces(monkeypatch):
     def shrink():
-        monkeypatch.setattr(images, "PIECE_BYTES", PIECE * FRAME.sample().nbytes)
-        monkeypatch.setattr(images, "WHOLE_BYTES", 2 * images.PIECE_BYTES)
+        monkeypatch.setattr(batching, "PIECE_BYTES", PIECE * FRAME.sample().nbytes)
+        monkeypatch.setattr(batching, "WHOLE_BYTES", 2 * batching.PIECE_BYTES)
 
     return shrink
 
@@ -166,9 +166,9 @@ def test_the_optimal_baseline_takes_pieces_in_which_no_step_counts(small_pieces)
 
 def test_bytes_without_a_channel_axis_are_images():
     frames = np.zeros((1000, 128, 128), np.uint8)
-    assert images.piece_size([frames], 1000) == 128
-    assert images.piece_size([frames], 512) is None
-    assert images.piece_size([frames.view(np.float32)], 1000) is None
+    assert batching.piece_size([frames], 1000) == 128
+    assert batching.piece_size([frames], 512) is None
+    assert batching.piece_size([frames.view(np.float32)], 1000) is None
 
 
 def test_a_callback_does_not_keep_the_last_rollout_alive():

@@ -6,6 +6,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from pg_plugins import PPO
+from tests.contract.twins import Hooks
 from tests.tasks import assert_same_weights, build
 
 SETTINGS = {"n_steps": 16, "batch_size": 16, "n_envs": 2, "gamma": 0.9, "gae_lambda": 0.8}
@@ -71,9 +72,6 @@ def test_it_goes_with_memory():
         learning_rate=0,
     )
     seen = []
-    model._estimate_again = lambda rollout: (
-        seen.append(rollout.buffer.advantages),
-        PPO._estimate_again(model, rollout),
-    )
-    model.learn(64)
+    model.learn(64, Hooks(end=lambda _: seen.append(model.rollout_buffer.advantages)))
+    assert model.rollout_buffer.advantages is not seen[0]
     np.testing.assert_allclose(model.rollout_buffer.advantages, seen[0], atol=1e-5)

@@ -129,7 +129,7 @@ def test_an_attribute_that_cannot_load_is_left_out(model, name, make):
         loaded = reloaded(model, env=model.env)
     assert name not in vars(loaded)
     assert_same(predictions(loaded), predictions(model))
-    assert_same(loaded._generator_states, model._generator_states)
+    assert_same(loaded._generators.to_save(None), model._generators.to_save(None))
 
 
 def test_a_long_history_loads_whole(model, monkeypatch):

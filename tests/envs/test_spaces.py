@@ -11,8 +11,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from pg_plugins import PPO
-from pg_plugins.sb3.checkpoints import Checkpointing
-from pg_plugins.sb3.envs import EnvAdapting, as_vec_env
+from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.sb3.envs.codec import SpaceCodec
 from tests.envs.toys import ALGORITHMS, Sampler, tiny
 
@@ -227,7 +226,6 @@ def test_squashing_into_an_unbounded_box_is_refused():
         build(PPO, env, use_sde=True, policy_kwargs={"squash_output": True})
 
 
-@pytest.mark.parametrize("bases", [(Checkpointing, EnvAdapting), (EnvAdapting, Checkpointing)])
 @pytest.mark.parametrize(
     ("case", "features"),
     [
@@ -236,9 +234,8 @@ def test_squashing_into_an_unbounded_box_is_refused():
         ("act unbounded", []),
     ],
 )
-def test_translations_are_named_as_features_in_either_base_order(bases, case, features):
-    algorithm = type("PPO", (*bases, stable_baselines3.PPO), {})
-    assert algorithm("MlpPolicy", Sampler(*CASES[case]))._own_features() == features
+def test_translations_are_named_as_features(case, features):
+    assert PPO("MlpPolicy", Sampler(*CASES[case]))._own_features() == features
 
 
 def test_stock_sb3_predicts_the_same_or_fails_to_load():

@@ -7,7 +7,7 @@ import torch
 from gymnasium.vector.utils import batch_space
 
 from pg_plugins import PPO
-from pg_plugins.sb3 import predicting
+from pg_plugins.sb3 import predictor
 from pg_plugins.sb3.devices import is_quicker_on_cpu
 from pg_plugins.tracing import builder
 from tests.tasks import build
@@ -23,11 +23,11 @@ def test_a_batch_too_large_for_one_trace_gives_the_policys_actions(
     space.seed(0)
     batch = space.sample()
     limit = 40_000 if observations == "image" else 1000
-    monkeypatch.setattr(predicting, "_MAX_TRACED_BYTES", limit)
+    monkeypatch.setattr(predictor, "_MAX_TRACED_BYTES", limit)
     results = []
-    for predictor in (model, model.policy):
+    for owner in (model, model.policy):
         torch.manual_seed(0)
-        results.append(predictor.predict(batch, deterministic=deterministic)[0])
+        results.append(owner.predict(batch, deterministic=deterministic)[0])
     np.testing.assert_allclose(*results, atol=1e-6)
     assert ("predict" in model.fast_path) == deterministic
 
@@ -62,14 +62,14 @@ def test_no_trace_keeps_memory_for_a_long_batch_of_small_observations(determinis
 
 def test_a_split_batch_leaves_the_distribution_of_all_its_rows(monkeypatch):
     model = PPO("MlpPolicy", "CartPole-v1")
-    monkeypatch.setattr(predicting, "_MAX_TRACED_BYTES", 1000)
+    monkeypatch.setattr(predictor, "_MAX_TRACED_BYTES", 1000)
     model.predict(np.zeros((301, 4), np.float32), deterministic=True)
     assert model.policy.action_dist.distribution.probs.shape == (301, 2)
 
 
 def test_a_batch_is_not_split_once_a_hook_mixes_its_rows(monkeypatch):
     model = PPO("MlpPolicy", "Pendulum-v1", seed=0)
-    monkeypatch.setattr(predicting, "_MAX_TRACED_BYTES", 1000)
+    monkeypatch.setattr(predictor, "_MAX_TRACED_BYTES", 1000)
     batch = np.linspace(-1, 1, 903, dtype=np.float32).reshape(301, 3)
     model.predict(batch[0])
     model.policy.action_net.register_forward_hook(lambda module, inputs, x: x - x.mean(0))

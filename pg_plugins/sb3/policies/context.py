@@ -8,10 +8,11 @@ A context maps these keys to tensors with one row for each observation:
 - ``"step_index"``, if rows form sequences: see :class:`pg_plugins.functional.sequences.Sequences`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
@@ -21,8 +22,9 @@ from torch import Tensor
 
 from pg_plugins.functional.sequences import Sequences
 from pg_plugins.sb3.policies.memory import CURRENT_SEQUENCES
+from pg_plugins.training.rollout import STEP_INDEX
 
-ACTION_MASK, IS_INIT, STEP_INDEX = "action_mask", "is_init", "step_index"
+ACTION_MASK, IS_INIT = "action_mask", "is_init"
 MEMORY = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf")
 Context = Mapping[str, Tensor]
 
@@ -87,6 +89,12 @@ def recurrent_states(context: Context) -> RNNStates:
     """The memory, as sb3-contrib lays it out."""
     pi_hidden, pi_cell, vf_hidden, vf_cell = (context[key].transpose(0, 1) for key in MEMORY)
     return RNNStates((pi_hidden, pi_cell), (vf_hidden, vf_cell))
+
+
+def as_states(memory: Sequence[np.ndarray], device: torch.device) -> RNNStates:
+    """The arrays of `MEMORY`, as sb3-contrib's callbacks, buffers and subclasses take them."""
+    tensors = (torch.as_tensor(array, device=device) for array in memory)
+    return recurrent_states(dict(zip(MEMORY, tensors, strict=True)))
 
 
 def _memory(context: Context, whose: str) -> tuple[Any, ...]:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from pg_plugins.sb3.envs.structure import leaves
 from pg_plugins.sb3.policies.asymmetry import graft_critic, subspace
-from pg_plugins.sb3.policies.heads import ActionHeads, Headed, install_heads, with_offset
+from pg_plugins.sb3.policies.heads import ActionHeads, WithActionHeads, install_heads, with_offset
 from pg_plugins.sb3.policies.masks import MASKED_METHODS, ContribMasked, taking_masks
-from pg_plugins.sb3.policies.memory import Remembering
+from pg_plugins.sb3.policies.memory import WithStatePerRow
 from pg_plugins.sb3.policies.normalization import Normalized, ObservationNormalizer
 from pg_plugins.sb3.policies.simple import renew_optimizer
 
@@ -83,8 +83,8 @@ def extended(policy_class: type[ActorCriticPolicy], extensions: dict[str, Any]) 
     """The class to build for a policy. With any `extensions`, it takes them as an argument."""
     needs = {
         _Extensions: bool(extensions),
-        Headed: "heads" in extensions,
-        Remembering: issubclass(policy_class, RecurrentActorCriticPolicy),
+        WithActionHeads: "heads" in extensions,
+        WithStatePerRow: issubclass(policy_class, RecurrentActorCriticPolicy),
         ContribMasked: issubclass(policy_class, MaskableActorCriticPolicy),
     }
     bases = (*filter(needs.get, needs), policy_class)

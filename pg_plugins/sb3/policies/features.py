@@ -60,6 +60,11 @@ def _refuse_conflicts(model: Any, extensions: dict[str, Any], actions: spaces.Sp
         f"distribution='beta' needs continuous actions, not {actions}.": (
             model.distribution == "beta" and not has_box(actions)
         ),
+        f"squash_output needs bounded actions, but the env has {actions}": (
+            arguments.get("squash_output")
+            and isinstance(actions, spaces.Box)
+            and not actions.is_bounded()
+        ),
         f"{heads} cannot go with `use_sde`.": has_heads and model.use_sde,
         f"{heads} cannot go with a TorchRL actor, which makes its own distribution.": (
             has_heads and issubclass(kind, TorchRLPolicy)

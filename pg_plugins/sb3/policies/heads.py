@@ -138,12 +138,15 @@ def with_offset(outputs: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (log_std + offset).clamp(-20, 2)
 
 
-class Headed:
+class WithActionHeads:
     """A policy whose distribution is `ActionHeads`."""
 
     def _get_action_dist_from_latent(self: Any, latent_pi: Tensor) -> ActionHeads:
         log_std = self._parameters.get("log_std")
         return self.action_dist.proba_distribution(self.action_net(latent_pi), log_std)
+
+
+Headed = WithActionHeads  # Policies that version 0.1.0 pickled name it so.
 
 
 def install_heads(policy: Any, heads: ActionHeads) -> None:

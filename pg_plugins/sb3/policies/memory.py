@@ -23,7 +23,7 @@ States = tuple[Tensor, ...]
 CURRENT_SEQUENCES: ContextVar[Sequences | None] = ContextVar("sequences", default=None)
 
 
-class Remembering:
+class WithStatePerRow:
     """A recurrent policy that can be given each row's own state, in place of padded sequences."""
 
     def _process_sequence(
@@ -54,6 +54,9 @@ class Remembering:
         own = {name: getattr(self, name) for name in ("shared_lstm", "enable_critic_lstm")}
         own |= {"n_lstm_layers": layers, "lstm_hidden_size": size, "lstm_kwargs": self.lstm_kwargs}
         return super()._get_constructor_parameters() | own  # type: ignore[misc]
+
+
+Remembering = WithStatePerRow  # Policies that version 0.1.0 pickled name it so.
 
 
 def _through(

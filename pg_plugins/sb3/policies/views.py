@@ -20,6 +20,7 @@ from torchrl.envs import TensorDictPrimer
 from pg_plugins.functional.actions import Product, ScaledBeta
 from pg_plugins.functional.distributions import squashed_log_prob
 from pg_plugins.functional.surrogates import sampled_entropy
+from pg_plugins.sb3.inspection import is_our_own, is_row_wise
 from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.context import (
     ACTION_MASK,
@@ -166,6 +167,19 @@ class ActorView(_View):
             values = critic(batch.copy())["state_value"]
         entropy = None if entropy is None else entropy.reshape(batch.shape)
         return log_prob.reshape(batch.shape), entropy, None if critic is None else values
+
+
+def is_row_wise_view(network: Any) -> bool:
+    """Whether this is a view, with no hook, of a policy whose rows do not depend on each other."""
+    return isinstance(network, _View) and is_our_own(network) and is_row_wise(network.module)
+
+
+def is_row_wise_loss(loss: Any) -> bool:
+    """Whether the loss is surely a mean of terms that depend on one row each."""
+    if not (is_our_own(loss) and loss.reduction == "mean"):
+        return False
+    networks = loss.actor_network, loss.critic_network, loss.q_network
+    return all(network is None or is_row_wise_view(network) for network in networks)
 
 
 def _memory_keys(policy: ActorCriticPolicy) -> list[str]:

@@ -1,1 +1,1 @@
-"""A rollout on its way from the collector to an update."""
+"""Collects steps from an env into Stable-Baselines3's buffer, and presents that as a rollout."""

@@ -1,6 +1,8 @@
 """When a rollout ends, and which of its steps count."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -15,24 +17,39 @@ class FixedSteps:
     def __init__(self, env: VecEnv, n_steps: int) -> None:
         self._env, self._n_steps = env.unwrapped, n_steps
         self._resets = getattr(self._env, "reset_steps", None) is not None
-        self.masks = self._resets  # whether some steps may not count
+        self._all_count = not self._resets
+        self._masks: list[np.ndarray] = []  # for each step, the envs in which it counts
+        self._moved = np.ones(env.num_envs, dtype=bool)  # the envs whose latest step was no reset
 
     def wants(self, n_steps: int) -> bool:
         """Whether to go on after `n_steps`."""
         return n_steps < self._n_steps
 
-    def transitions(self) -> np.ndarray:
-        """The envs for which the latest step was a real one."""
+    def count(self, dones: np.ndarray, infos: Sequence[Any] = ()) -> tuple[int, Sequence[Any]]:
+        """Note a step. Returns how many envs moved, and its infos, empty where it is masked."""
+        if self._all_count:
+            return len(dones), infos
         if self._resets:
-            return ~self._env.reset_steps  # type: ignore[attr-defined]
-        return np.ones(self._env.num_envs, dtype=bool)
+            self._moved = ~self._env.reset_steps  # type: ignore[attr-defined]
+        self._masks.append(mask := self._counted(dones))
+        infos = [info if counts else {} for info, counts in zip(infos, mask, strict=False)]
+        return int(np.count_nonzero(self._moved)), infos
 
-    def counted(self, transitions: np.ndarray, dones: np.ndarray) -> np.ndarray:
-        """Those of the latest transitions that belong to the rollout."""
-        return transitions
+    def starts(self, dones: np.ndarray) -> np.ndarray:
+        """The envs whose next step continues no episode."""
+        return dones | ~self._moved if self._resets else dones.copy()
 
-    def finish(self, buffer: RolloutBuffer) -> None:
-        """Fit the buffer to the steps taken."""
+    def finish(self, buffer: RolloutBuffer) -> np.ndarray | None:
+        """Returns which steps count, unless all do. The others are left with no reward."""
+        if self._all_count:
+            return None
+        mask = np.stack(self._masks)
+        buffer.rewards[~mask] = 0
+        return mask
+
+    def _counted(self, dones: np.ndarray) -> np.ndarray:
+        """The envs whose latest step belongs to the rollout."""
+        return self._moved
 
 
 class WholeEpisodes(FixedSteps):
@@ -45,7 +62,7 @@ class WholeEpisodes(FixedSteps):
 
     def __init__(self, env: VecEnv, buffer: RolloutBuffer, n_episodes: int, limit: int) -> None:
         super().__init__(env, limit)
-        self.masks, self._buffer = True, buffer
+        self._all_count, self._buffer = False, buffer
         share, spare = divmod(n_episodes, env.num_envs)
         self._left = share + (np.arange(env.num_envs) < spare)
         self._playing = self._left > 0
@@ -65,8 +82,8 @@ class WholeEpisodes(FixedSteps):
             _resize(self._buffer, 2 * n_steps)
         return True
 
-    def counted(self, transitions: np.ndarray, dones: np.ndarray) -> np.ndarray:
-        counted = transitions & self._playing
+    def _counted(self, dones: np.ndarray) -> np.ndarray:
+        counted = self._moved & self._playing
         if True in dones.tolist():
             self._left -= dones & counted
             self._playing = self._left > 0
@@ -76,8 +93,9 @@ class WholeEpisodes(FixedSteps):
                 self._deadline = int(self._started[self._playing].min()) + self._n_steps
         return counted
 
-    def finish(self, buffer: RolloutBuffer) -> None:
+    def finish(self, buffer: RolloutBuffer) -> np.ndarray | None:
         _resize(buffer, buffer.pos)
+        return super().finish(buffer)
 
 
 def _resize(buffer: RolloutBuffer, size: int) -> None:
@@ -85,11 +103,11 @@ def _resize(buffer: RolloutBuffer, size: int) -> None:
     for owner in (x for x in (vars(buffer), buffer.observations) if isinstance(x, dict)):
         for name in owner:
             if isinstance(owner[name], np.ndarray) and owner[name].shape[:2] == steps:
-                owner[name] = owner[name][:size] if size <= steps[0] else _moved(owner, name, size)
+                owner[name] = owner[name][:size] if size <= steps[0] else _longer(owner, name, size)
     buffer.buffer_size, buffer.full = size, buffer.pos == size
 
 
-def _moved(owner: dict[str, np.ndarray], name: str, size: int) -> np.ndarray:
+def _longer(owner: dict[str, np.ndarray], name: str, size: int) -> np.ndarray:
     """A longer copy. The old array is freed from its end meanwhile, so no step is held twice."""
     end, *shape = owner[name].shape
     longer = np.zeros((size, *shape), owner[name].dtype)  # takes no memory until it is written

@@ -1,0 +1,214 @@
+"""Acts, steps the env and fills the buffer, as Stable-Baselines3's `collect_rollouts` does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import obs_as_tensor
+
+from pg_plugins.functional.errors import is_finite
+from pg_plugins.sb3.envs.batched import map_arrays
+from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, set_mode
+from pg_plugins.sb3.policies.context import MEMORY, as_states, blank_memory, is_recurrent
+from pg_plugins.sb3.policy_calls import PolicyCalls, env_actions, with_batch_axis
+from pg_plugins.sb3.rollouts import writer
+from pg_plugins.sb3.rollouts.buffer import BufferRollout
+from pg_plugins.sb3.rollouts.context_history import ContextHistory, critic_context
+from pg_plugins.sb3.rollouts.evaluation import LaterEvaluation
+from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.rollouts.time_limits import TimeLimits
+
+Memory = Sequence[np.ndarray]  # a recurrent policy's states; any other policy has none
+# Where the envs are: their observation, which of them are at an episode's start, and the memory.
+Position = tuple[Any, np.ndarray, Memory]
+
+
+class Collector:
+    """Collects one rollout: call `start`, then `step` and `store` for each step, then `finish`.
+
+    A callback runs between `step` and `store`, and may edit what `latest` shows it. Only the actor
+    runs at each step, unless something may need the values there and then.
+
+    Args:
+        callback: Is not called here. It decides how much each step must show.
+        context: Is needed for a policy with masks or memory.
+        meddles: Whether the env runs code that may change the policy.
+
+    Attributes:
+        calls: The policy's. Replace them if the policy is replaced.
+        latest: The latest step's variables, under the names that a callback's `locals` has.
+    """
+
+    def __init__(
+        self,
+        calls: PolicyCalls,
+        env: Any,
+        buffer: RolloutBuffer,
+        horizon: FixedSteps,
+        callback: BaseCallback,
+        context: ContextHistory | None,
+        meddles: bool,
+    ) -> None:
+        self.calls, self._env, self.buffer, self.horizon = calls, env, buffer, horizon
+        self._context, self._meddles = context, meddles
+        self._silent, self._stock_add = is_silent(callback), is_stock(buffer, "add")
+        self._watched = not (is_passive(callback) and self._stock_add)
+        # A short rollout gains a tenth if a mode that nothing reads is left as it is.
+        is_alone = self._silent and not meddles
+        self._is_unseen = is_alone and calls.is_all_known and calls.forward.holds()
+        if not self._is_unseen:
+            set_mode(calls.policy, False)
+        buffer.reset()
+        self.path: str | None = None  # where the rollout stays, if its env is on an accelerator
+        self._limits, self.latest = TimeLimits(), dict[str, Any]()
+        self._unsquashed: list[np.ndarray] = []  # each step's actions before squashing, if any
+        self._later: LaterEvaluation | None = None
+
+    @property
+    def status(self) -> dict[str, str]:
+        return ({"rollout": self.path} if self.path else {}) | {"act": self.calls.latest.status}
+
+    def start(self, position: Position, timestep: int) -> Position:
+        """Returns the position for the first step. Errors count their steps from `timestep`."""
+        observation, starts, memory = position
+        policy, n_envs = self.calls.policy, self._env.num_envs
+        self._first_timestep = self._timestep = timestep
+        if not self._is_unseen:
+            self.calls.check()
+        observation = writer.finite_copy(observation, None, self._timestep)
+        if self._stock_add and not self.horizon.varies:
+            masks = self._context and self._context.masks
+            self._later = LaterEvaluation.if_possible(
+                self.calls, self.buffer, observation, masks, self._meddles
+            )
+        if not is_recurrent(policy):
+            memory = []
+        elif not memory or len(memory[0]) != n_envs:
+            memory = [blank_memory(policy, n_envs)[key].cpu().numpy() for key in MEMORY]
+        return observation, starts, memory
+
+    def step(self, observation: Any, starts: np.ndarray, memory: Memory) -> tuple[int, Any, Any]:
+        """Act and step the env. Returns how many steps count, their infos, and the done flags."""
+        calls, later, watched, latest = self.calls, self._later, self._watched, self.latest
+        if watched:
+            calls.check()
+            latest["obs_tensor"] = obs_as_tensor(observation, self.buffer.device)
+        context = self._context.step(memory, starts) if self._context else ()
+        with_values = watched or not later
+        actions, unsquashed, *outputs = calls.act(observation, context, with_values, watched)
+        self._evaluation, self._memory = outputs[:2], outputs[2:]
+        if unsquashed is not None:
+            self._unsquashed.append(unsquashed)
+        if self._context:
+            latest["action_masks"] = self._context.masks
+        if watched:
+            self._show_tensors(starts)
+        latest["actions"] = actions
+        latest["clipped_actions"] = clipped = env_actions(calls.policy, actions)
+        if later and later.takes_notes:
+            later.note(actions, context)
+
+        outcome = _, _, dones, infos = self._env.step(clipped)
+        latest["new_obs"], latest["rewards"], latest["dones"], latest["infos"] = outcome
+        count, infos = self.horizon.count(dones, infos)
+        self._timestep += count
+        return count, infos, dones
+
+    def store(self, observation: Any, starts: np.ndarray, gamma: float | None) -> Position:
+        """Write the latest step, which began at `observation`. Returns the position after it.
+
+        A time limit is bootstrapped with `gamma`. With None, its value is left waiting.
+        """
+        latest, buffer = self.latest, self.buffer
+        actions, rewards, dones = latest["actions"], latest["rewards"], latest["dones"]
+        if self._meddles and not self._watched:
+            self._notice_changes(observation)
+        flags = dones.tolist()
+        if True in flags:
+            self._value_time_limits(dones, latest["infos"])
+            if gamma is not None:
+                self._limits.add_to(rewards, gamma)
+        latest["idx"], latest["done"] = len(flags) - 1, flags[-1]  # SB3's loop leaves these.
+        if self._stock_add:
+            writer.write_step(buffer, observation, actions, rewards, starts, self._evaluation)
+        else:
+            context = self._context.for_buffer(buffer) if self._context else {}
+            buffer.add(observation, _column(actions), rewards, starts, *self._evaluation, **context)
+        following = writer.finite_copy(latest["new_obs"], actions, self._timestep)
+        return following, self.horizon.starts(dones), self._memory
+
+    def stop(self) -> Position:
+        """The position after the latest step, if the rollout ends without storing it."""
+        return self.latest["new_obs"], self.horizon.starts(self.latest["dones"]), self._memory
+
+    def finish(self, observation: Any, starts: np.ndarray, memory: Memory) -> BufferRollout:
+        """The rollout, with all of its values. Raises `NotFinite` if it is unfit to learn from."""
+        calls, buffer = self.calls, self.buffer
+        if self._watched:
+            calls.check()
+        rollout = BufferRollout({}, self.horizon.finish(buffer), buffer=buffer)
+        rollout.time_limits, rollout.last_starts = self._limits, starts
+        rollout.last_inputs = [*calls.parts(observation), *critic_context(memory, starts)]
+        rollout.last_values = self._last_values = calls.values(*rollout.last_inputs)
+        if self._context:
+            self._context.finish(buffer)
+        if self._unsquashed:
+            rollout.entries["unsquashed_action"] = np.stack(self._unsquashed)
+            rollout.squashed = buffer.actions.copy()
+        if self._later:
+            self._later.fill(self._unsquashed, has_values=self._watched)
+        writer.require_finite(buffer, self._first_timestep)
+        return rollout
+
+    def final_variables(self) -> dict[str, Any]:
+        """`latest`, as it is at the end of Stable-Baselines3's rollout."""
+        buffer, latest, device = self.buffer, self.latest, self.buffer.device
+        if not self._watched:  # Copies, since views would keep this rollout beside the next.
+            seen = map_arrays(
+                lambda rows, like: rows[buffer.pos - 1].reshape(like.shape).copy(),
+                *(buffer.observations, latest["new_obs"]),
+            )
+            latest["obs_tensor"] = obs_as_tensor(seen, device)
+            latest["log_probs"] = torch.tensor(buffer.log_probs[buffer.pos - 1], device=device)
+        values = torch.as_tensor(self._last_values[:, None], device=device)
+        actions = _column(latest["actions"])
+        return latest | {"values": values, "actions": actions, "n_steps": buffer.pos}
+
+    def _show_tensors(self, starts: np.ndarray) -> None:
+        latest, device = self.latest, self.buffer.device
+        self._evaluation = [torch.as_tensor(array, device=device) for array in self._evaluation]
+        latest["values"], latest["log_probs"] = self._evaluation
+        if self._memory:
+            latest["lstm_states"] = as_states(self._memory, device)
+            latest["episode_starts"] = torch.tensor(starts, dtype=torch.float32, device=device)
+
+    def _notice_changes(self, observation: Any) -> None:
+        """If the env has changed the policy, evaluate the steps so far with the old one."""
+        if self._later and not self._later.is_current(self.calls):
+            writer.write_observation(self.buffer, observation)
+            self._later.fill(self._unsquashed, has_values=False)
+            self._later = None
+        if not self._later:
+            self.calls.check()
+
+    def _value_time_limits(self, dones: np.ndarray, infos: Sequence[Any]) -> None:
+        calls, limits = self.calls, self._limits
+        for env in np.flatnonzero(dones).tolist():
+            final = infos[env].get("terminal_observation")
+            if final is None or not infos[env].get("TimeLimit.truncated", False):
+                continue
+            calls.check()
+            parts = calls.parts(with_batch_axis(calls.policy, final)[0])
+            if not all(map(is_finite, parts)):
+                raise writer.not_finite("final observation", env, self._timestep)
+            memory = [states[env : env + 1] for states in self._memory]
+            place = self.buffer.pos, env
+            limits.inputs[place] = [*parts, *critic_context(memory, np.zeros(1))]
+            limits.waiting[place] = calls.values(*limits.inputs[place])[0]
+
+
+def _column(actions: np.ndarray) -> np.ndarray:
+    return actions.reshape(-1, 1) if actions.ndim == 1 else actions

@@ -1,0 +1,137 @@
+"""The loop over epochs and minibatches."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torch import nn
+
+from pg_plugins.functional.transfers import on_device
+from pg_plugins.optim import GradientStep
+from pg_plugins.optim.batches import Arrays
+from pg_plugins.optim.stats import Stats
+from pg_plugins.training.batching import SplitBatch, padded, piece_size, take
+from pg_plugins.training.rollout import STEP_INDEX, Rollout
+
+_MAX_UPLOAD_BYTES = 2**30  # A larger rollout goes to an accelerator one minibatch at a time.
+
+
+class Statistics(dict[str, float]):
+    """The mean over an update's minibatches of each number that the loss returned.
+
+    Attributes:
+        epochs: For each epoch, the numbers of each of its minibatches.
+        stopped_early: Whether ``target_kl`` ended the update.
+    """
+
+    def __init__(self, epochs: list[list[Stats]], stopped_early: bool) -> None:
+        self.epochs, self.stopped_early = epochs, stopped_early
+        history = [stats for epoch in epochs for stats in epoch]
+        for name in history[0] if history else ():
+            self[name] = sum([stats[name] for stats in history]) / len(history)
+
+
+class Learner:
+    """Goes through a rollout in epochs of shuffled minibatches, and takes a step on each.
+
+    Args:
+        step: Holds the loss and the optimiser.
+        is_row_wise: Tells whether a loss is a mean of terms that depend on one row each. If so, a
+            large batch of images goes through it in pieces, which saves memory.
+    """
+
+    def __init__(
+        self, step: GradientStep, is_row_wise: Callable[[nn.Module], bool] = lambda loss: False
+    ) -> None:
+        self.step, self._is_row_wise = step, is_row_wise
+
+    @property
+    def status(self) -> dict[str, str]:
+        """The path that each stage of the latest update took, and why."""
+        return self.step.status
+
+    def update(
+        self,
+        rollout: Any,
+        n_epochs: int = 1,
+        batch_size: int | None = None,
+        *,
+        target_kl: float | None = None,
+        between_epochs: Callable[[], Any] = lambda: None,
+    ) -> Statistics:
+        """Learn from a rollout. If the update overflows, all of its steps are undone.
+
+        Args:
+            rollout: A :class:`Rollout`, or a tensordict of any shape, with its advantages.
+            n_epochs: How many times to go through it.
+            batch_size: The rows of a minibatch. ``None`` is the whole rollout.
+            target_kl: Stop at the first minibatch whose ``"kl_approx"`` is over 1.5 times this.
+            between_epochs: Is called before each epoch but the first. It may return a rollout to
+                go on with, such as one with new advantages.
+        """
+        rollout, epochs = self._checked(rollout, n_epochs, batch_size), list[list[Stats]]()
+        data, too_far = self._rows(rollout), False
+        with self.step.updating(batch_size or rollout.size, may_stop=target_kl is not None):
+            while len(epochs) < n_epochs and not too_far:
+                if epochs and (renewed := between_epochs()) is not None:
+                    data = self._rows(rollout := Rollout.of(renewed))
+                epochs.append([])
+                for stats in self._gradients(rollout, data, batch_size):
+                    epochs[-1].append(stats)
+                    if too_far := target_kl is not None and stats["kl_approx"] > 1.5 * target_kl:
+                        break
+                    self.step.apply()
+        return Statistics(epochs, too_far)
+
+    def _gradients(self, rollout: Rollout, data: Arrays, batch_size: int | None) -> Iterator[Stats]:
+        """Computes the gradient of each minibatch of one epoch, and yields its numbers."""
+        step = self.step
+        if (batches := rollout.own_minibatches(batch_size)) is not None:
+            yield from map(step.gradient, batches)
+            return
+        rows = rollout.counted(rollout.shuffled_rows())
+        size = batch_size or len(rows)
+        is_large = piece_size(data.values(), size) is not None
+        if batch_size is None and rollout.mask is None and rollout.is_private and not is_large:
+            yield step.gradient(data)
+            return
+        gradient_of = step.over_rows(data)
+        for start in range(0, len(rows), size or 1):
+            batch = rows[start : start + size]
+            if is_large and (pieces := self._split(rollout, data, batch)):
+                yield step.over_pieces(pieces)
+            elif rollout.mask is None or len(batch) == batch_size:
+                yield gradient_of(batch)
+            else:  # Its size differs from rollout to rollout, and each size would be traced.
+                yield step.gradient((padded if self._may_pad(data) else take)(data, batch))
+
+    def _split(self, rollout: Rollout, data: Arrays, rows: np.ndarray) -> SplitBatch | None:
+        """The batch as pieces, if it is large and the result is sure to be the same."""
+        loss, size = self.step.loss_module, piece_size(data.values(), len(rows))
+        is_safe = rollout.is_private and self.step.device.type == "cpu"
+        if size and is_safe and self._is_row_wise(loss):
+            return SplitBatch(loss, data, rows, size)
+        return None
+
+    def _may_pad(self, data: Arrays) -> bool:
+        """Repeated rows would disturb a batch's statistics, and the order of its sequences."""
+        layers = self.step.loss_module.modules()
+        return STEP_INDEX not in data and not any(hasattr(x, "running_mean") for x in layers)
+
+    def _rows(self, rollout: Rollout) -> Arrays:
+        data, device = rollout.rows(), self.step.device
+        if device.type == "cpu" or sum(x.nbytes for x in data.values()) > _MAX_UPLOAD_BYTES:
+            return data
+        return {key: on_device(entry, device) for key, entry in data.items()}
+
+    def _checked(self, data: Rollout | TensorDictBase, n_epochs: int, size: int | None) -> Rollout:
+        if isinstance(data, Rollout):
+            return data
+        if n_epochs < 0 or (size is not None and size < 1):
+            raise ValueError(f"Expected n_epochs >= 0 and batch_size >= 1, got {n_epochs}, {size}.")
+        # The loss would estimate a missing advantage from rows that are out of order.
+        key = getattr(getattr(self.step.loss_module, "tensor_keys", None), "advantage", None)
+        if key is not None and key not in data:
+            raise KeyError(f"The rollout has no {key!r}: run an estimator on it first.")
+        return Rollout.of(data)
