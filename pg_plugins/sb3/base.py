@@ -75,7 +75,7 @@ class _Run:
     """What is known of the call of `learn` that is under way."""
 
     is_first_update: bool
-    env_meddles: dict[VecEnv, bool] = field(default_factory=dict)  # See `Collector`.
+    env_meddles: dict[int, bool] = field(default_factory=dict)  # by the env's id; see `Collector`
 
 
 class _LearningRate:
@@ -148,7 +148,7 @@ class Algorithm(OnPolicyAlgorithm):
     _calls: PolicyCalls | None = None
     _collector: Collector | None = None
     _learner: Learner | None = None
-    _predictor: Predictor
+    _predictor: Predictor | None = None
     _rollout: BufferRollout | None = None  # the latest
     _run: _Run | None = None
 
@@ -336,16 +336,18 @@ class Algorithm(OnPolicyAlgorithm):
         A recurrent policy also returns the `state` to pass to the next call. A model with
         `use_masking` takes no action that `action_masks` forbids.
         """
-        self._policy_calls()
-        return self._predictor(observation, state, episode_start, deterministic, action_masks)
+        calls, predictor = self._policy_calls(), self._predictor
+        if predictor is None or predictor.calls is not calls:
+            codec = self._translator.codec
+            predictor = self._predictor = Predictor(calls, codec, self._mask_format)
+        return predictor(observation, state, episode_start, deterministic, action_masks)
 
     @property
     def fast_path(self) -> dict[str, str]:
         """Each stage that has run: "traced" and any islands, "fused", or "eager" and why."""
-        report = {}
-        parts = self._collector, self._calls and self._predictor, self._advantages, self._learner
-        for part in filter(None, parts):
-            report |= part.status
+        report: dict[str, str] = {}
+        for part in (self._collector, self._predictor, self._advantages, self._learner):
+            report |= part.status if part else {}
         return {stage: path for stage, path in report.items() if "not run yet" not in path}
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -444,12 +446,12 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _build_policy_and_buffer(self) -> None:
         """As in Stable-Baselines3, but the policy has the extensions that the settings ask for."""
-        both = self.observation_space, self.action_space
+        both: Any = self.observation_space, self.action_space
         stock = DictRolloutBuffer if isinstance(both[0], spaces.Dict) else RolloutBuffer
         self.rollout_buffer_class = self.rollout_buffer_class or stock
         shared = {name: getattr(self, name) for name in ("device", "gamma", "gae_lambda", "n_envs")}
         self.rollout_buffer = self.rollout_buffer_class(
-            self.n_steps, *both, **shared, **self.rollout_buffer_kwargs
+            self.n_steps, both[0], both[1], **shared, **self.rollout_buffer_kwargs
         )
         extensions = extensions_of(self)
         options = self.policy_kwargs | ({"extensions": extensions} if extensions else {})
@@ -528,11 +530,7 @@ class Algorithm(OnPolicyAlgorithm):
                 view.module = policy
             kind = DeviceCalls if self.trace and policy.device.type != "cpu" else PolicyCalls
             # Another `train` would compare exact log-probabilities with `evaluate_actions`'s.
-            calls = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
-            self._predictor, self._calls = (
-                Predictor(calls, self._translator.codec, self._mask_format),
-                calls,
-            )
+            self._calls = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
         return self._calls
 
     def _horizon(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> FixedSteps:
@@ -547,14 +545,14 @@ class Algorithm(OnPolicyAlgorithm):
         use_masking: bool,
     ) -> Collector:
         calls, meddles = self._policy_calls(), self._run.env_meddles if self._run else {}
-        if env not in meddles:
-            meddles[env] = runs_foreign_code(env)
+        if id(env) not in meddles:
+            meddles[id(env)] = runs_foreign_code(env)
         has_context = bool(calls.context_keys)
         context = ContextHistory(env, self._mask_format, use_masking) if has_context else None
         is_on_device = getattr(env.unwrapped, "accelerator", None) is not None
         need = need_for_arrays(self, calls.policy, callback) if is_on_device else None
         kind = DeviceCollector if is_on_device and not need else Collector
-        self._collector = kind(calls, env, buffer, horizon, callback, context, meddles[env])
+        self._collector = kind(calls, env, buffer, horizon, callback, context, meddles[id(env)])
         if is_on_device:
             self._collector.path = f"through NumPy: {need}" if need else "on the device"
         return self._collector

@@ -79,7 +79,7 @@ class _Extensions:
         return self.q_net(torch.cat([part.flatten(1) for part in parts], 1))
 
 
-def extended(policy_class: type[ActorCriticPolicy], extensions: dict[str, Any]) -> Any:
+def extended(policy_class: type, extensions: dict[str, Any]) -> Any:
     """The class to build for a policy. With any `extensions`, it takes them as an argument."""
     needs = {
         _Extensions: bool(extensions),
