@@ -15,9 +15,9 @@ import yaml
 
 from benchmarks.timing import header, rates, row
 from pg_plugins import PPO
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.models import constructor_arguments
 from pg_plugins.runs.settings import Settings
-from pg_plugins.tuning.folder import write
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.session import Session
@@ -128,7 +128,7 @@ def quality(out: Path, budget: int, steps: int, test_seeds: int, seed: int) -> N
             folder = out / f"{budget}x{steps}-{test_seeds}-{seed}" / f"{env}-{sampler}-{pruner}"
             if not (saved := folder / "result.json").exists():
                 plan = ppo_plan(env, objective=objective, sampler=sampler, pruner=pruner, **keys)
-                write(saved, json.dumps(spend(plan, folder, budget)))
+                write_file(saved, json.dumps(spend(plan, folder, budget)))
             result = json.loads(saved.read_text())
             scores = (Estimate(**result[key]) for key in ("tuned", "defaults", "gain"))
             row([env, objective, sampler, pruner, result["trials"], *scores])

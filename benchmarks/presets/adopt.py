@@ -10,11 +10,11 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from pg_plugins.presets.catalog import file_of
 from pg_plugins.runs.envs import make_env
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.folder import BEST_SETTINGS
 from pg_plugins.runs.models import completed
 from pg_plugins.runs.named import by_name
 from pg_plugins.runs.settings import Settings, read_settings
-from pg_plugins.tuning.folder import write
 
 _POLICY_DEFAULTS = by_name(
     {name: p.default for name, p in inspect.signature(ActorCriticPolicy).parameters.items()}
@@ -31,7 +31,7 @@ def adopt(studies: list[Path], steps: int | None) -> None:
         if best.env_kwargs:
             raise ValueError(f"{study} has env_kwargs, but a preset is for the env as registered")
         file = file_of(best.algo, best.env)
-        write(file, trimmed(replace(best, steps=steps or best.steps)))
+        write_file(file, trimmed(replace(best, steps=steps or best.steps)))
         print(f"{study}: wrote {file}")
 
 

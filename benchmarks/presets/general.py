@@ -15,8 +15,8 @@ from benchmarks.presets.jobs import held_out_seeds, results
 from benchmarks.presets.scores import curve, settings_from
 from benchmarks.timing import header, row
 from pg_plugins.presets import catalog
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.tuning.folder import write
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.verdict import Verdict
@@ -29,7 +29,7 @@ def generalize(pattern: str, out: Path, workers: int, steps: int | None) -> None
     for name, data in _studies(pattern):
         tasks = {env: [steps or task[0], *task[1:]] for env, task in data["tasks"].items()}
         best = trimmed(_winner(*plan_and_space(data), tasks, out, workers))
-        write(catalog.FOLDER / f"{name}.yaml", {k: x for k, x in best.items() if k != "env"})
+        write_file(catalog.FOLDER / f"{name}.yaml", {k: x for k, x in best.items() if k != "env"})
         print(f"wrote {name}")
 
 

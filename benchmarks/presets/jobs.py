@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pg_plugins.tuning.folder import write
+from pg_plugins.runs.files import write_file
 from pg_plugins.tuning.plan import EVALUATION_OFFSET
 
 Job = dict[str, Any]  # A function's keyword arguments, as plain data.
@@ -35,5 +35,5 @@ def _kept(function: Callable[..., Any], out: Path, job: Job) -> Any:
     label = "{algo}-{env}-{seed}".format(**job["run"]).replace("/", "_")
     file = out / f"{function.__name__}-{label}-{digest}.json"
     if not file.exists():
-        write(file, json.dumps(job | {"result": function(**job)}))
+        write_file(file, json.dumps(job | {"result": function(**job)}))
     return json.loads(file.read_text())["result"]

@@ -1,6 +1,7 @@
 """Generalized advantage estimation."""
 
-import torch
+from typing import Any
+
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
@@ -24,17 +25,9 @@ class GAE(Estimator):
         gamma: float | Tensor,
         lmbda: float | Tensor,
         value_network: TensorDictModuleBase | None,
-        differentiable: bool = False,
-        time_dim: int | None = None,
-        device: torch.device | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            gamma=gamma,
-            value_network=value_network,
-            differentiable=differentiable,
-            time_dim=time_dim,
-            device=device,
-        )
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         self._register_fraction("lmbda", lmbda)
 
     def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:

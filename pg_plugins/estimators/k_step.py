@@ -1,6 +1,7 @@
 """k-step temporal-difference estimation."""
 
-import torch
+from typing import Any
+
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
@@ -23,17 +24,9 @@ class KStepTD(Estimator):
         gamma: float | Tensor,
         k: int | None,
         value_network: TensorDictModuleBase | None,
-        differentiable: bool = False,
-        time_dim: int | None = None,
-        device: torch.device | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            gamma=gamma,
-            value_network=value_network,
-            differentiable=differentiable,
-            time_dim=time_dim,
-            device=device,
-        )
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         require_valid_k(k)
         self.k = k
 

@@ -57,17 +57,9 @@ class MonteCarlo(Estimator):
         value_network: TensorDictModuleBase | None = None,
         weights: Weights = "reward_to_go",
         baseline: Baseline = None,
-        differentiable: bool = False,
-        time_dim: int | None = None,
-        device: torch.device | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            gamma=gamma,
-            value_network=value_network,
-            differentiable=differentiable,
-            time_dim=time_dim,
-            device=device,
-        )
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         if weights not in get_args(Weights):
             raise ValueError(f"weights must be one of {get_args(Weights)}, got {weights!r}.")
         if not (baseline is None or callable(baseline) or baseline in get_args(NamedBaseline)):

@@ -1,8 +1,8 @@
 """The advantage as the difference of two learned critics."""
 
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey
@@ -41,18 +41,9 @@ class QMinusV(KStepTD):
         value_network: TensorDictModuleBase | None,
         q_network: TensorDictModuleBase | None,
         k: int | None = 1,
-        differentiable: bool = False,
-        time_dim: int | None = None,
-        device: torch.device | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            gamma=gamma,
-            k=k,
-            value_network=value_network,
-            differentiable=differentiable,
-            time_dim=time_dim,
-            device=device,
-        )
+        super().__init__(gamma=gamma, k=k, value_network=value_network, **options)
         self.__dict__["q_network"] = q_network  # like the critic, it is not a submodule
 
     def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 
+from pg_plugins.runs.files import lock_file, refuse_overwriting
 from pg_plugins.runs.settings import Settings, read_config
 
 DEFAULT_PARENT = Path("runs")
@@ -33,48 +34,37 @@ class RunFolder:
     @contextmanager
     def claimed(self, differences: Comparison) -> Iterator[RunFolder]:
         """Hold the folder, if it has no run in it or an unfinished one with the same settings."""
-        with self._locked():
+        with _folder_unless_empty(self.path), ExitStack() as stack:
+            try:
+                stack.enter_context(lock_file(self.path / ".lock", blocking=False))
+            except TimeoutError:
+                raise ValueError(f"{self.path} is in use by another process") from None
             self._check_free(differences)
             yield self
 
     def _check_free(self, differences: Comparison) -> None:
         advice = "Choose another folder with --out"
         if (saved := self.saved_settings()) is None:
-            for file in (
-                self.model,
-                self.settings,
-                self.command,
-                self.log,
-                self.curve,
-                self.result,
-            ):
-                if file.exists():
-                    raise ValueError(f"{file} would be overwritten. {advice}")
+            refuse_overwriting(
+                [self.model, self.settings, self.command, self.log, self.curve, self.result]
+            )
         elif found := differences(self, saved):
             raise ValueError(f"{self.path} holds a run whose {'; '.join(found)}. {advice}")
         elif self.result.exists():
             raise ValueError(f"{self.path} holds a finished run. {advice}")
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system drops the lock of a killed process. Folders that stay empty are removed."""
-        from filelock import FileLock, Timeout  # Slow to import, and `--help` has no use for it.
 
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = self.path / ".lock"
-        try:
-            held = FileLock(lock).acquire(blocking=False)
-        except Timeout:
-            raise ValueError(f"{self.path} is in use by another process") from None
-        with held:  # filelock retries if the file it opened was removed, as it is below.
-            try:
-                yield
-            finally:
-                with suppress(OSError):
-                    lock.unlink()
-                    for path in made:
-                        path.rmdir()
+@contextmanager
+def _folder_unless_empty(folder: Path) -> Iterator[None]:
+    """Make the folder and its parents, and afterwards remove those of them that stayed empty."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
 
 
 @contextmanager

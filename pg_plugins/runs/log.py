@@ -7,7 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
-from pg_plugins.sb3.checkpoints.files import writing
+from pg_plugins.runs.files import write_file
 
 STEPS = "time/total_timesteps"
 RETURN = "rollout/ep_rew_mean"
@@ -37,8 +37,7 @@ class RunLog(KVWriter):
         writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.rows)
-        with writing(self.path) as file:
-            file.write(text.getvalue().encode())
+        write_file(self.path, text.getvalue())
 
     def close(self) -> None:
         """There is no open file."""

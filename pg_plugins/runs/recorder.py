@@ -7,12 +7,11 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
 
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import StopRequest
 from pg_plugins.runs.log import RETURN, RunLog
 from pg_plugins.runs.settings import Settings
-from pg_plugins.runs.yaml_data import dump_yaml
-from pg_plugins.sb3.checkpoints.files import writing
 
 CHECKPOINT_SECONDS = 10.0
 MAX_LOG_ROWS = 2000
@@ -77,11 +76,9 @@ class Recorder(BaseCallback):
         if self._updated_step == self._saved_step:
             return
         if not self._folder.settings.exists():
-            with writing(self._folder.settings) as file:
-                file.write(dump_yaml(self._settings.to_data()).encode())
+            write_file(self._folder.settings, self._settings.to_data())
             if self._command is not None:
-                with writing(self._folder.command) as file:
-                    file.write(dump_yaml(self._command).encode())
+                write_file(self._folder.command, self._command)
         self._log.save()
         self.model.save(self._folder.model)
         self._saved_step, self._saved_time = self._updated_step, time.monotonic()

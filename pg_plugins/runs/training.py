@@ -14,14 +14,13 @@ from tqdm import tqdm
 from pg_plugins.runs.curve import draw_curve
 from pg_plugins.runs.envs import make_env, make_envs, seed_envs
 from pg_plugins.runs.evaluation import Score, evaluate
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.folder import RunFolder, default_folder
 from pg_plugins.runs.interrupts import Interrupted, StopRequest, deferred_signals
 from pg_plugins.runs.log import RunLog
 from pg_plugins.runs.models import build_model, completed, load_model
 from pg_plugins.runs.recorder import Recorder
 from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.runs.yaml_data import dump_yaml
-from pg_plugins.sb3.checkpoints.files import writing
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 
 
@@ -64,8 +63,7 @@ def train(
         if stop.signal_number:
             raise Interrupted(_what_is_kept(folder, model.num_timesteps), stop.signal_number)
         score = evaluate(folder.model, run)
-        with writing(folder.result) as file:
-            file.write(dump_yaml({"steps": model.num_timesteps} | asdict(score)).encode())
+        write_file(folder.result, {"steps": model.num_timesteps} | asdict(score))
     return folder, score
 
 

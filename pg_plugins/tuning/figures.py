@@ -20,11 +20,7 @@ _BLUE, _ORANGE, _GREY = "#2166ac", "#d95f02", "#a0a0a0"
 
 def held_out_curves(curves: dict[str, Curves], plan: Plan) -> Figure:
     figure, [axes] = _figure()
-    x = (
-        np.arange(1, plan.evaluations + 1)
-        / plan.evaluations
-        * (plan.seconds or plan.settings.steps)
-    )
+    x = np.linspace(0, plan.seconds or plan.settings.steps, plan.evaluations + 1)[1:]
     for (name, runs), colour in zip(curves.items(), (_BLUE, _ORANGE), strict=True):
         if finished := [curve for curve in runs if curve]:
             returns = np.transpose(finished)

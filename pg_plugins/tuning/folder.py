@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pg_plugins.runs.files import refuse_overwriting
 from pg_plugins.runs.folder import BEST_SETTINGS, RunFolder
 from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.runs.yaml_data import dump_yaml
-from pg_plugins.sb3.checkpoints.files import writing
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.space import SearchSpace
 
@@ -31,25 +30,13 @@ class StudyFolder:
             return
         saved = read_config(self.identity)
         if not saved.keys() >= set(_BINDING):  # A config of the user's.
-            _refuse_overwriting([self.identity])
+            refuse_overwriting([self.identity])
         if RunFolder(self.path).settings.exists():  # `train` has used the folder since.
-            _refuse_overwriting([self.model])
+            refuse_overwriting([self.model])
         refuse_another(saved, identity, str(self.path), "--out")
 
     def refuse_results(self, by: str = "") -> None:
-        _refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
-
-
-def _refuse_overwriting(files: list[Path], by: str = "") -> None:
-    for file in files:
-        if file.exists():
-            raise ValueError(f"{file} would be overwritten{by}. Choose another folder with --out")
-
-
-def write(path: Path, content: bytes | str | dict[str, Any]) -> None:
-    content = dump_yaml(content) if isinstance(content, dict) else content
-    with writing(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
 
 
 def identity_of(plan: Plan, space: SearchSpace, env: str) -> dict[str, Any]:

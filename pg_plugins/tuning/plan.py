@@ -14,9 +14,6 @@ from pg_plugins.runs.yaml_data import unquoted
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 from pg_plugins.tuning.pruning import warn_if_idle
 
-DEFAULT_SAMPLER = "tpe"
-DEFAULT_PRUNER = "hyperband"
-
 Stage = Literal["search", "final", "test"]
 OBJECTIVES = ("final", "auc", "time")
 
@@ -48,8 +45,8 @@ class Plan:
     evaluations: int = 5
     episodes: int = 10
     space: dict[str, Any] = field(default_factory=dict)
-    sampler: Any = DEFAULT_SAMPLER
-    pruner: Any = DEFAULT_PRUNER
+    sampler: Any = "tpe"
+    pruner: Any = "hyperband"
     finalists: int = 5
     finalist_seeds: int = 5
     test_seeds: int = 10

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from pg_plugins.runs.files import lock_file
 
 # A shared disk may not pass locks on to other machines, so each reads only its own.
 _PREFIX = f".lock-{zlib.crc32(socket.gethostname().encode()):08x}-"
@@ -17,7 +17,7 @@ _PREFIX = f".lock-{zlib.crc32(socket.gethostname().encode()):08x}-"
 def present(folder: Path) -> Iterator[str]:
     """A name for this command, under which it holds a lock until it ends or dies."""
     path = folder / f"{_PREFIX}{secrets.token_hex(8)}"
-    with _held(path, blocking=True):
+    with lock_file(path, blocking=True):
         yield path.name
 
 
@@ -25,16 +25,6 @@ def killed(folder: Path) -> set[str]:
     """The names of the commands that died here. Each is given once."""
     names = set()
     for path in folder.glob(f"{_PREFIX}*"):
-        with suppress(Timeout, PermissionError), _held(path, blocking=False):
+        with suppress(TimeoutError, PermissionError), lock_file(path, blocking=False):
             names.add(path.name)
     return names
-
-
-@contextmanager
-def _held(path: Path, blocking: bool) -> Iterator[None]:
-    with FileLock(path).acquire(blocking=blocking):
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                path.unlink()

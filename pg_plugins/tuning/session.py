@@ -15,12 +15,13 @@ from optuna.storages import RDBStorage
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from tqdm import tqdm
 
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.models import algorithm_class, constructor_arguments
 from pg_plugins.runs.named import by_name
 from pg_plugins.runs.settings import Settings, read_settings
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.finals import Finals
-from pg_plugins.tuning.folder import StudyFolder, identity_of, refuse_another, write
+from pg_plugins.tuning.folder import StudyFolder, identity_of, refuse_another
 from pg_plugins.tuning.plan import Plan
 from pg_plugins.tuning.report import report_html
 from pg_plugins.tuning.search import COUNTED, Search
@@ -68,12 +69,9 @@ def tune(
     """
     factory = env if callable(env) else None
     named = {"algo": algo, "env": _FACTORY if factory else env}
-    overrides = {key: value for key, value in named.items() if value is not None} | by_name(
-        settings
-    )
-    plan = Plan.from_settings(read_settings(Path(config) if config else None, overrides.items()))
-    session = Session(plan, Path(out), workers, storage, name, factory, executor, progress)
-    return session.run()
+    given = {key: value for key, value in named.items() if value is not None} | by_name(settings)
+    plan = Plan.from_settings(read_settings(Path(config) if config else None, given.items()))
+    return Session(plan, Path(out), workers, storage, name, factory, executor, progress).run()
 
 
 class Session:
@@ -103,16 +101,18 @@ class Session:
         with self.searched() as (study, workers):
             with self._bar("Reruns", unit=" runs") as bar:
                 findings = Finals(study, plan, self._space, self._tasks, workers, bar).run()
-            write(folder.model, workers.call(partial(self._tasks.saved_model, findings.winner)))
+            write_file(
+                folder.model, workers.call(partial(self._tasks.saved_model, findings.winner))
+            )
         best = replace(findings.winner, policy=self._space.policy)
         model = algorithm_class(best).load(folder.model, device="cpu")
         if plan.seconds is not None:
             best = replace(best, steps=model.num_timesteps)
         # No id makes a factory's env, so `train` must ask for one.
         unknown = {"env": None} if self._has_factory else {}
-        write(folder.best, best.to_data() | unknown)
-        write(folder.zoo, zoo_config(best))
-        write(folder.report, report_html(study, plan, findings, self._env))
+        write_file(folder.best, best.to_data() | unknown)
+        write_file(folder.zoo, zoo_config(best))
+        write_file(folder.report, report_html(study, plan, findings, self._env))
         return Result(study, constructor_arguments(best), model, best, findings.verdict, folder)
 
     @contextmanager
@@ -149,7 +149,7 @@ class Session:
             self._folder.refuse_results(f" by a new study in {self._address}")
             study.set_user_attr("identity", identity)
         refuse_another(study.user_attrs["identity"], identity, str(self._address), "--name")
-        write(self._folder.identity, identity)
+        write_file(self._folder.identity, identity)
         return study, storage
 
     def _bar(self, title: str, **options: Any) -> tqdm:

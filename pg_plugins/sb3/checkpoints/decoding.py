@@ -1,7 +1,6 @@
 """Turns a file's entries back into a model's attributes."""
 
 import pickle
-import warnings
 from base64 import b64decode
 from functools import partial
 from pathlib import Path
@@ -32,9 +31,9 @@ def decode(cls: Any, saved: dict[str, Any], trust: bool, file_size: int) -> dict
             if not stray:
                 raise ValueError(entries.explanation(key, error)) from error
             del data[key]
-            _warn(f"An attribute was not loaded: {entries.explanation(key, error)}")
+            entries.warn(f"An attribute was not loaded: {entries.explanation(key, error)}")
     if not (trust or _is_local(log := data.get("tensorboard_log"))):
-        _warn(
+        entries.warn(
             f"The file's tensorboard_log, {log!r}, is no folder here, so it is turned off. "
             "Pass tensorboard_log= to load to set one."
         )
@@ -69,7 +68,9 @@ def _value(unpickler: Unpickler, key: str, pickled: bytes, trust: bool, stray: b
         else:
             value = unpickler.value(pickled)
     if errors:
-        _warn(f"Part of an attribute was loaded as None: {entries.explanation(key, errors[0])}")
+        entries.warn(
+            f"Part of an attribute was loaded as None: {entries.explanation(key, errors[0])}"
+        )
     return value
 
 
@@ -95,7 +96,3 @@ def _is_local(log: Any) -> bool:
     if not isinstance(log, str | Path) or "://" in str(log):
         return False
     return Path(log).resolve().is_relative_to(Path.cwd()) or Path(log).is_dir()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)

@@ -3,7 +3,6 @@
 import json
 import re
 import reprlib
-import warnings
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NoReturn
@@ -40,7 +39,7 @@ def encode(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
     for key in sorted(sizes.keys() - needed, key=sizes.__getitem__, reverse=True):
         if sum(sizes.values()) > archive.MAX_DATA_BYTES * 9 // 10:
             del data[key], sizes[key]
-            _warn(f"The attribute {key!r} is not saved: it is too large for `load` to read.")
+            entries.warn(f"The attribute {key!r} is not saved: it is too large for `load` to read.")
     return data
 
 
@@ -53,10 +52,12 @@ def _needed_entry(key: str, value: Any) -> dict[str, Any]:
         else:
             Unpickler(len(pickled)).value(pickled)
     except Exception as error:
-        _warn(f"This file will need more than a plain `load`: {entries.explanation(key, error)}")
+        entries.warn(
+            f"This file will need more than a plain `load`: {entries.explanation(key, error)}"
+        )
     else:
         for name in pickler.local_classes[:1]:
-            _warn(
+            entries.warn(
                 f"The entry {key!r} holds the class {name}, which no other program can import. "
                 "Define it at the top of a module, or else define it again before `load`."
             )
@@ -67,7 +68,7 @@ def _stray_entry(key: str, value: Any) -> dict[str, Any]:
     pickler = Pickler(lenient=True)
     pickled = pickler.dumps(value)
     if pickler.left_out:
-        _warn(f"Part of the attribute {key!r} is saved as None: {pickler.left_out[0]}.")
+        entries.warn(f"Part of the attribute {key!r} is saved as None: {pickler.left_out[0]}.")
     return _entry(key, value, pickled)
 
 
@@ -91,7 +92,7 @@ def _schedule_entry(key: str, value: Any, is_setting: bool) -> dict[str, Any]:
         )
         entry.setdefault(OWN_PICKLE, as_text(Pickler().dumps(schedules.Unavailable(message))))
         if is_setting:
-            _warn(message)
+            entries.warn(message)
     return entry
 
 
@@ -126,7 +127,3 @@ def _json(value: Any) -> bytes:
 
 def _refuse(error: Exception) -> NoReturn:
     raise error
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)

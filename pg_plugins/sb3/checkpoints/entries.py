@@ -6,6 +6,7 @@ whole. Any other is a stray, and what cannot be loaded of it is left out with a 
 
 import base64
 import inspect
+import warnings
 from typing import Any
 
 from pg_plugins.sb3.checkpoints.parsing import Untrusted
@@ -49,3 +50,7 @@ def explanation(key: str, error: Exception) -> str:
         f"the entry {key!r} {error}. Give `load` a replacement with "
         f"custom_objects={{{key!r}: ...}}, or pass trust=True to run the file's code."
     )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
