@@ -3,11 +3,14 @@
 Worker processes import this module, so it must not bring in torch.
 """
 
-import sys
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
+
+import gymnasium
+
+METHOD = "_copy_final_observations"
 
 
 def copy_final_observations(env: Any) -> None:
@@ -16,9 +19,9 @@ def copy_final_observations(env: Any) -> None:
         vars(env)["step"] = partial(_step, env, vars(env).get("step"))
 
 
-def copy_in_worker() -> None:
-    """Do so for the env of the worker that calls this, which passes its env to nothing."""
-    copy_final_observations(sys._getframe(1).f_locals["env"])
+def add_method() -> None:
+    """Give every env in this process `copy_final_observations` as the method `METHOD`."""
+    setattr(gymnasium.Env, METHOD, copy_final_observations)
 
 
 def _step(env: Any, own_step: Callable[[Any], Any] | None, action: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import copy
 import pickle
 from contextlib import closing
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
@@ -53,6 +54,25 @@ def test_the_workers_of_a_subproc_vec_env_are_protected():
         tiny(PPO, VecMonitor(venv))
         assert transitions(VecMonitor(venv)) == TRUE_TRANSITIONS
     tiny(PPO, venv)  # A closed one still serves to build or load a model.
+
+
+class InOneArray(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.array = np.zeros_like(env.observation_space.low)
+
+    def observation(self, observation):
+        self.array[:] = observation
+        return self.array
+
+
+def test_a_workers_outermost_wrapper_is_protected_and_this_process_is_left_alone():
+    makers = [lambda make=make: InOneArray(gym.Wrapper(make())) for make in counters()]
+    before = dir(gym.Env)
+    with closing(SubprocVecEnv(makers, "fork")) as venv:
+        tiny(PPO, venv)
+        assert transitions(VecMonitor(venv)) == TRUE_TRANSITIONS
+    assert dir(gym.Env) == before
 
 
 def test_the_workers_of_an_async_vector_env_are_protected():

@@ -1,19 +1,24 @@
-"""Keeps an episode's final observation from being overwritten by the reset that follows it."""
+"""Keeps an episode's final observation from being overwritten by the reset that follows it.
+
+The protocol of a worker process can call a method of its env, but cannot pass the env to a
+function. So a worker is first sent `add_method` and calls it, and is then asked for that method.
+"""
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from pg_plugins._final_copies import copy_final_observations, copy_in_worker
+from pg_plugins._final_copies import METHOD, add_method, copy_final_observations
 
-_HOOK = "_copy_final_observations"
+_SETUP = "_add_copying_method"
 
 
 def protect_workers(venv: VecEnv) -> None:
     """Make the SubprocVecEnv under ``venv``, if there is one, report true terminal observations."""
     base = venv.unwrapped
     if type(base) is SubprocVecEnv and not (base.closed or base.waiting):
-        base.set_attr(_HOOK, copy_in_worker)
-        base.env_method(_HOOK)
+        base.set_attr(_SETUP, add_method)
+        base.env_method(_SETUP)
+        base.env_method(METHOD)
 
 
 def protect_same_step_resets(env: VectorEnv) -> None:
@@ -23,5 +28,6 @@ def protect_same_step_resets(env: VectorEnv) -> None:
         for single in base.envs:
             copy_final_observations(single)
     elif isinstance(base, AsyncVectorEnv):
-        base.set_attr(_HOOK, copy_in_worker)
-        base.call(_HOOK)
+        base.set_attr(_SETUP, add_method)
+        base.call(_SETUP)
+        base.call(METHOD)

@@ -21,7 +21,7 @@ def hide_from_wrappers(base: VecEnv, dones: np.ndarray, reset_steps: np.ndarray)
     A reset step starts from the final observation, which comes with ``dones``, and has no reward.
     The wrappers end up as they would be over an env that resets within the step.
     """
-    for wrapper in _waiting_for(base):
+    for wrapper in _calling_wrappers(base):
         if isinstance(wrapper, VecFrameStack):
             _clear(wrapper.stacked_obs, reset_steps)
         elif isinstance(wrapper, VecMonitor):
@@ -34,11 +34,11 @@ def hide_from_wrappers(base: VecEnv, dones: np.ndarray, reset_steps: np.ndarray)
                     _skip_once(part, dones)
 
 
-def _waiting_for(base: VecEnv) -> Iterable[VecEnvWrapper]:
-    """The wrappers of ``base`` that are inside ``step_wait``.
+def _calling_wrappers(base: VecEnv) -> Iterable[VecEnvWrapper]:
+    """The wrappers whose ``step_wait`` is calling that of ``base``, read from the call stack.
 
-    An env has no link to its wrappers, and no model ever sees those of an evaluation env, so the
-    call stack is the one place that always has them.
+    There is no explicit way to get them. SB3's wrappers never tell an env that they wrap it, and
+    they may be stepped by code that is not ours, such as SB3's own ``evaluate_policy``.
     """
     frame, found = inspect.currentframe(), {}
     while frame := frame and frame.f_back:
