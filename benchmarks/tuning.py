@@ -18,7 +18,7 @@ from pg_plugins import PPO
 from pg_plugins.runs.files import write_file
 from pg_plugins.runs.models import constructor_arguments
 from pg_plugins.runs.settings import Settings
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.session import Session
 from pg_plugins.tuning.verdict import Estimate
@@ -38,11 +38,13 @@ CONTENDERS = [
 ]
 
 
-def ppo_plan(env: str, **keys: Any) -> Plan:
-    return Plan.from_settings(Settings.from_data({"algo": "ppo", "env": env, "seeds": 1} | keys))
+def ppo_plan(env: str, **keys: Any) -> StudyPlan:
+    return StudyPlan.from_settings(
+        Settings.from_data({"algo": "ppo", "env": env, "seeds": 1} | keys)
+    )
 
 
-def our_search(plan: Plan, workers: int) -> list[dict[str, Any]]:
+def our_search(plan: StudyPlan, workers: int) -> list[dict[str, Any]]:
     """The arguments of a new study's trials. It has its own storage and workers."""
     with (
         tempfile.TemporaryDirectory() as out,
@@ -105,7 +107,7 @@ def speed(trials: int, steps: int, rounds: int) -> None:
         row([name, f"{trials / rate:.1f}", f"{3600 * rate:,.0f}", *ratios])
 
 
-def spend(plan: Plan, out: Path, budget: int) -> dict[str, Any]:
+def spend(plan: StudyPlan, out: Path, budget: int) -> dict[str, Any]:
     """Search until `budget` whole runs' worth of steps is spent, so pruning buys more trials."""
     trials, spent = 0, 0.0
     while spent <= budget - 1:

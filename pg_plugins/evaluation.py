@@ -15,7 +15,7 @@ def evaluate_policy(
 ) -> Any:
     """SB3's, for any supported env. A model or policy that takes masks is given the env's."""
     env = as_vec_env(env)
-    model = InEnv(model, env, use_masking)
+    model = EvaluatedModel(model, env, use_masking)
     return evaluation.evaluate_policy(model, env, *args, **kwargs)
 
 
@@ -29,15 +29,15 @@ class EvalCallback(callbacks.EvalCallback):
     def _on_step(self) -> bool:
         model: Any = self.model
         due = self.eval_freq > 0 and self.n_calls % self.eval_freq == 0
-        self.model = InEnv(model, self.eval_env, self.use_masking) if due else model  # type: ignore[assignment]
+        self.model = EvaluatedModel(model, self.eval_env, self.use_masking) if due else model  # type: ignore[assignment]
         try:
             return super()._on_step()
         finally:
             self.model = model
 
 
-class InEnv:
-    """A model whose `predict` asks an env for its masks, and for the true starts of episodes."""
+class EvaluatedModel:
+    """Wraps a model so that `predict` gets action masks and episode starts from the env."""
 
     def __init__(self, model: Any, env: Any, use_masking: bool) -> None:
         self._model, self._env, self._format = model, env, None

@@ -11,7 +11,7 @@ from typing import Any
 from optuna import Trial
 
 import pg_plugins
-from pg_plugins.evaluation import EvalCallback, InEnv
+from pg_plugins.evaluation import EvalCallback, EvaluatedModel
 from pg_plugins.runs.named import schedule
 
 # The Zoo's name -> class name.
@@ -20,7 +20,7 @@ NAMES = {
     for key, name in pg_plugins.ALGORITHMS.items()
 }
 
-# The Zoo's config for the names that are new to it. It runs this file to read it.
+# The config of the algorithms that the Zoo lacks. The Zoo runs this file to read it.
 hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 1e6}}
 
 
@@ -48,18 +48,20 @@ def register() -> None:
 
 
 def _mask_evaluations(module: Any) -> None:
-    """The Zoo's callbacks would score a model with `use_masking` on illegal actions."""
+    """Make the Zoo's evaluation callbacks pass action masks to a model that uses them."""
     module.EvalCallback = EvalCallback
     bases = module.TrialEvalCallback, EvalCallback
     module.TrialEvalCallback = type("TrialEvalCallback", bases, {})
 
 
 def _mask_replays(module: Any) -> None:
-    """`enjoy` makes an env, loads a model without it, and then calls `predict` with no masks."""
+    """Make the Zoo's `enjoy` pass action masks. It loads its model without the env."""
     algorithms, create = module.ALGOS, module.create_test_env
 
     def loader(algorithm: Any, env: Any) -> Any:
-        return SimpleNamespace(load=lambda *a, **k: InEnv(algorithm.load(*a, **k), env, True))
+        return SimpleNamespace(
+            load=lambda *a, **k: EvaluatedModel(algorithm.load(*a, **k), env, True)
+        )
 
     def create_test_env(*args: Any, **kwargs: Any) -> Any:
         env = create(*args, **kwargs)
@@ -70,7 +72,7 @@ def _mask_replays(module: Any) -> None:
 
 
 def _with_our_config(construct: Callable[..., None]) -> Callable[..., None]:
-    """The Zoo has no table of configs: it looks in its own folder, unless it is given a file."""
+    """Make the Zoo read this file as the config of an algorithm for which it has none."""
 
     @wraps(construct)
     def __init__(manager: Any, *args: Any, **kwargs: Any) -> None:
@@ -83,7 +85,7 @@ def _with_our_config(construct: Callable[..., None]) -> Callable[..., None]:
 
 
 def _with_our_schedules(convert: Callable[[Any], Any]) -> Callable[..., Any]:
-    """The Zoo reads `lin_...` only under the names of SB3's own schedules."""
+    """Make the Zoo read `lin_...` for our schedules too, and not only for SB3's."""
 
     def converted(settings: dict[str, Any]) -> dict[str, Any]:
         for name in ("critic_learning_rate", "target_kl"):

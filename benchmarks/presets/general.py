@@ -17,7 +17,7 @@ from benchmarks.timing import header, row
 from pg_plugins.presets import catalog
 from pg_plugins.runs.files import write_file
 from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.verdict import Verdict
 
@@ -50,10 +50,10 @@ def unknown(
             row([name, env, f"{given['steps']:,}", *listed, gain])
 
 
-def plan_and_space(data: dict[str, Any]) -> tuple[Plan, SearchSpace]:
+def plan_and_space(data: dict[str, Any]) -> tuple[StudyPlan, SearchSpace]:
     """The study as `tune` would read it for the first of its tasks."""
     own = {key: x for key, x in data.items() if key not in ("tasks", "held_out")}
-    plan = Plan.from_settings(Settings.from_data(own | {"env": next(iter(data["tasks"]))}))
+    plan = StudyPlan.from_settings(Settings.from_data(own | {"env": next(iter(data["tasks"]))}))
     return plan, SearchSpace(plan.settings, plan.space, gym.make(plan.settings.env))
 
 
@@ -63,7 +63,7 @@ def _studies(pattern: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _winner(
-    plan: Plan, space: SearchSpace, tasks: dict[str, list[int]], out: Path, workers: int
+    plan: StudyPlan, space: SearchSpace, tasks: dict[str, list[int]], out: Path, workers: int
 ) -> Settings:
     """A trial's score is the mean over its envs of the scaled learning curve."""
     seed, scoring = plan.run_seeds("search")[0], {"evaluations": 4, "episodes": 5}

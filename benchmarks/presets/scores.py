@@ -19,7 +19,7 @@ from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.plan import EVALUATION_OFFSET
 from pg_plugins.tuning.verdict import Verdict
 
-SOURCES = {"preset": catalog.find, "general": catalog.general, "defaults": None}
+SOURCES = {"preset": catalog.find_preset, "general": catalog.general, "defaults": None}
 
 
 def settings_from(source: str, given: dict[str, Any]) -> dict[str, Any]:

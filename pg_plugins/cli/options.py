@@ -9,7 +9,7 @@ from pg_plugins.runs.yaml_data import parse_yaml
 
 
 def path(text: str) -> Path:
-    """A path from the command line, where `--out=~/run` escapes the shell's expansion."""
+    """A path with `~` expanded, which the shell does not do in `--out=~/run`."""
     return Path(text).expanduser()
 
 

@@ -25,12 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     settings, request = Settings.from_data(given), None
 
     from pg_plugins.presets.api import with_preset
-    from pg_plugins.runs.training import Request, train
+    from pg_plugins.runs.training import PresetRequest, train
 
     if not (arguments.config or arguments.no_preset):
         settings, match = with_preset(given)
         advice = " (--no-preset turns it off)" if match.name else ""
-        request = Request(Settings.from_data(given).only(given), match.note + advice)
+        request = PresetRequest(Settings.from_data(given).only(given), match.note + advice)
     folder, score = train(settings, arguments.out, request)
     print(score)
     for name in ("model", "settings", "log", "curve"):

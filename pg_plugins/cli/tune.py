@@ -23,10 +23,10 @@ def run(arguments: argparse.Namespace) -> None:
     flags = ("algo", "env", "steps", "seed", "trials")
     settings = read_settings(arguments.config, overrides(arguments, *flags))
 
-    from pg_plugins.tuning.plan import Plan
+    from pg_plugins.tuning.plan import StudyPlan
     from pg_plugins.tuning.session import Session
 
-    plan = Plan.from_settings(settings)
+    plan = StudyPlan.from_settings(settings)
     result = Session(
         plan, arguments.out, arguments.workers, arguments.storage, arguments.name
     ).run()

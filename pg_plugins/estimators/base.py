@@ -10,8 +10,8 @@ from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 from torchrl.objectives.value import ValueEstimatorBase
 
-from pg_plugins.estimators.critics import evaluate, evaluate_next, input_keys
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.critics import call_critic, call_critic_on_next, input_keys
+from pg_plugins.estimators.time_first import TimeFirstView
 
 
 class Estimator(ValueEstimatorBase):
@@ -51,7 +51,7 @@ class Estimator(ValueEstimatorBase):
         super().__init__(value_network=value_network, differentiable=differentiable, device=device)
         self.time_dim = time_dim
         self._register_fraction("gamma", gamma)
-        self.set_keys()  # TorchRL would do so in the first call, which then could not be traced
+        self.set_keys()  # Otherwise TorchRL does it in the first call, which prevents tracing.
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -70,7 +70,7 @@ class Estimator(ValueEstimatorBase):
         """Write the advantage, the value target and the critic's values into ``tensordict``."""
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             self._write_values(tensordict, params, target_params)
-            rollout = self._rollout(tensordict, time_dim)
+            rollout = self._time_first(tensordict, time_dim)
             advantage, target = self._advantage_and_target(rollout)
             tensordict.set(self.tensor_keys.advantage, rollout.restore(advantage))
             return tensordict.set(self.tensor_keys.value_target, rollout.restore(target))
@@ -93,16 +93,16 @@ class Estimator(ValueEstimatorBase):
             self._write_values(data, target_params, target_params)
             if next_value is not None:
                 data.set(("next", self.tensor_keys.value), next_value)
-            rollout = self._rollout(data, time_dim)
+            rollout = self._time_first(data, time_dim)
             if ratio_key is not None:
                 rollout.reweight(ratio_key)
             return rollout.restore(self._target(rollout))
 
     @abstractmethod
-    def _target(self, rollout: Rollout) -> Tensor:
+    def _target(self, rollout: TimeFirstView) -> Tensor:
         """What the critic should be fitted to, discounted by ``rollout.discount(self.gamma)``."""
 
-    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _advantage_and_target(self, rollout: TimeFirstView) -> tuple[Tensor, Tensor]:
         target = self._target(rollout)
         return target - rollout.value, target
 
@@ -119,21 +119,23 @@ class Estimator(ValueEstimatorBase):
         if self.value_network is None:
             return
         key = self.tensor_keys.value
-        data.set(key, evaluate(self.value_network, data, key, params))
+        data.set(key, call_critic(self.value_network, data, key, params))
         if self.bootstraps:
             params = params if target_params is None else target_params
             mask = data.get(self.tensor_keys.mask, None)
             with torch.no_grad():
-                data.set(("next", key), evaluate_next(self.value_network, data, key, params, mask))
+                data.set(
+                    ("next", key), call_critic_on_next(self.value_network, data, key, params, mask)
+                )
 
-    def _rollout(self, data: TensorDictBase, time_dim: int | None) -> Rollout:
+    def _time_first(self, data: TensorDictBase, time_dim: int | None) -> TimeFirstView:
         time_dim = self._get_time_dim(time_dim, data)
         if not 0 <= time_dim < data.ndim:
             raise ValueError(
                 f"The tensordict's batch size {list(data.batch_size)} lacks the time dimension: "
                 "give it a batch size of [*batch, T], or correct time_dim."
             )
-        return Rollout(data, self.tensor_keys, time_dim)
+        return TimeFirstView(data, self.tensor_keys, time_dim)
 
     def _register_fraction(self, name: str, value: float | Tensor) -> None:
         if not 0 <= value <= 1:

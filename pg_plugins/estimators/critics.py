@@ -12,11 +12,11 @@ from torchrl.modules import set_recurrent_mode
 
 
 def input_keys(network: TensorDictModuleBase | None, key: NestedKey) -> list[NestedKey]:
-    """What must be in the data to know ``key``: the network's inputs, or else ``key`` itself."""
+    """The entries needed to get ``key``: the network's inputs, or ``key`` if there is none."""
     return [key] if network is None else list(network.in_keys)
 
 
-def evaluate(
+def call_critic(
     network: TensorDictModuleBase,
     data: TensorDictBase,
     key: NestedKey,
@@ -27,16 +27,16 @@ def evaluate(
         return network(_inputs(network, data))[key]
 
 
-def evaluate_next(
+def call_critic_on_next(
     network: TensorDictModuleBase,
     data: TensorDictBase,
     key: NestedKey,
     params: TensorDictBase | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """:func:`evaluate` on the next states. A recurrent critic remembers the steps before them."""
+    """:func:`call_critic` on the next states, with a recurrent critic's memory carried over."""
     if "is_init" not in network.in_keys:
-        return evaluate(network, data["next"], key, params)
+        return call_critic(network, data["next"], key, params)
     starts = data["is_init"]
     if mask is not None:
         starts = starts | ~expand_as_right(mask, starts)
@@ -44,11 +44,11 @@ def evaluate_next(
         seen = network(_inputs(network, data).set("is_init", starts))
         following = data["next"].copy().update(seen.get("next", {}))
         with set_recurrent_mode(False):
-            stepped = evaluate(network, following.set("is_init", torch.zeros_like(starts)), key)
+            stepped = call_critic(network, following.set("is_init", torch.zeros_like(starts)), key)
     if not any(getattr(module, "recurrent_mode", False) for module in network.modules()):
         return stepped
-    # Run over whole sequences, it hands its memory out at their ends only. Before those, the
-    # next state is the next step's own.
+    # In recurrent mode, the network returns its memory only at the end of each sequence, so
+    # `stepped` is right only there. Elsewhere, the next value is the following step's value.
     time = data.ndim - 1
     ends = torch.cat([starts[..., 1:, :], torch.ones_like(starts[..., :1, :])], dim=time)
     return torch.where(expand_as_right(ends, stepped), stepped, seen[key].roll(-1, time))

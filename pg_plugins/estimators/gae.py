@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from pg_plugins.estimators.base import Estimator
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.time_first import TimeFirstView
 from pg_plugins.functional.returns import gae
 
 
@@ -30,7 +30,7 @@ class GAE(Estimator):
         super().__init__(gamma=gamma, value_network=value_network, **options)
         self._register_fraction("lmbda", lmbda)
 
-    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _advantage_and_target(self, rollout: TimeFirstView) -> tuple[Tensor, Tensor]:
         value = rollout.value
         advantage = gae(
             rollout.reward,
@@ -43,5 +43,5 @@ class GAE(Estimator):
         )
         return advantage, advantage + value
 
-    def _target(self, rollout: Rollout) -> Tensor:
+    def _target(self, rollout: TimeFirstView) -> Tensor:
         return self._advantage_and_target(rollout)[1]

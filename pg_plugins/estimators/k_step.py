@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from pg_plugins.estimators.base import Estimator
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.time_first import TimeFirstView
 from pg_plugins.functional.returns import k_step_target, require_valid_k
 
 
@@ -30,7 +30,7 @@ class KStepTD(Estimator):
         require_valid_k(k)
         self.k = k
 
-    def _target(self, rollout: Rollout) -> Tensor:
+    def _target(self, rollout: TimeFirstView) -> Tensor:
         gamma = rollout.discount(self.gamma)
         return k_step_target(
             rollout.reward, rollout.next_value, rollout.done, rollout.terminated, gamma, self.k

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pg_plugins.estimators.base import Estimator
 from pg_plugins.estimators.critics import input_keys
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.time_first import TimeFirstView
 from pg_plugins.functional.baselines import fingerprint, optimal_baseline, time_baseline
 from pg_plugins.functional.returns import episode_starts, reward_to_go, trajectory_return
 
@@ -70,10 +70,10 @@ class MonteCarlo(Estimator):
         self.weights = weights
         self.__dict__["baseline"] = baseline  # like the critic, a module here is not a submodule
 
-    def _target(self, rollout: Rollout) -> Tensor:
+    def _target(self, rollout: TimeFirstView) -> Tensor:
         return reward_to_go(rollout.reward, rollout.done, rollout.discount(self.gamma))
 
-    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _advantage_and_target(self, rollout: TimeFirstView) -> tuple[Tensor, Tensor]:
         returns = target = self._target(rollout)
         if self.weights == "trajectory":
             returns = trajectory_return(rollout.reward, rollout.done, self.gamma)
@@ -81,7 +81,7 @@ class MonteCarlo(Estimator):
             return returns.clone(), target
         return rollout.zero_padding(returns - self._baseline(rollout, returns)), target
 
-    def _baseline(self, rollout: Rollout, returns: Tensor) -> Tensor:
+    def _baseline(self, rollout: TimeFirstView, returns: Tensor) -> Tensor:
         if callable(self.baseline):
             return self._call(self.baseline, rollout)
         if self.baseline == "value":
@@ -97,7 +97,7 @@ class MonteCarlo(Estimator):
             time_baseline, rollout, returns, rollout.zero_padding(counted), rollout.done
         )
 
-    def _call(self, function: Callable[[Any], Any], rollout: Rollout) -> Tensor:
+    def _call(self, function: Callable[[Any], Any], rollout: TimeFirstView) -> Tensor:
         reward = rollout.restore(rollout.reward)
         steps = rollout.data.batch_size.numel()
         seen = rollout.data[self.tensor_keys.observation]
@@ -112,7 +112,7 @@ class MonteCarlo(Estimator):
             )
         return rollout.time_first(baseline.reshape(reward.shape))
 
-    def _states(self, rollout: Rollout) -> Tensor:
+    def _states(self, rollout: TimeFirstView) -> Tensor:
         seen, shape = rollout.data[self.tensor_keys.observation], rollout.data.batch_size
         parts: Any = [seen] if isinstance(seen, Tensor) else seen.values(True, leaves_only=True)
         return rollout.time_first(fingerprint(part.reshape(*shape, -1) for part in parts))
@@ -128,7 +128,7 @@ class MonteCarlo(Estimator):
         return needed
 
 
-def _over_rows(baseline: Callable[..., Tensor], rollout: Rollout, *entries: Tensor) -> Tensor:
+def _over_rows(baseline: Callable[..., Tensor], rollout: TimeFirstView, *entries: Tensor) -> Tensor:
     """Call a function of `pg_plugins.functional.baselines`, with all batch dimensions as one."""
     shape = entries[0].shape
     rows = (shape[0], -1, *shape[rollout.data.ndim :])

@@ -9,9 +9,9 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from pg_plugins.estimators.base import Estimator
-from pg_plugins.estimators.critics import evaluate, input_keys
+from pg_plugins.estimators.critics import call_critic, input_keys
 from pg_plugins.estimators.k_step import KStepTD
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.time_first import TimeFirstView
 
 
 class QMinusV(KStepTD):
@@ -46,7 +46,7 @@ class QMinusV(KStepTD):
         super().__init__(gamma=gamma, k=k, value_network=value_network, **options)
         self.__dict__["q_network"] = q_network  # like the critic, it is not a submodule
 
-    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _advantage_and_target(self, rollout: TimeFirstView) -> tuple[Tensor, Tensor]:
         q = rollout.read(self.tensor_keys.state_action_value)
         return q - rollout.value, self._target(rollout)
 
@@ -63,4 +63,4 @@ class QMinusV(KStepTD):
         super()._write_values(data, params, target_params)
         if self.q_network is not None:
             key = self.tensor_keys.state_action_value
-            data.set(key, evaluate(self.q_network, data, key))
+            data.set(key, call_critic(self.q_network, data, key))

@@ -122,7 +122,7 @@ class _Caller(nn.Module):
         return self.function(*inputs)
 
     def call_with(self, params: dict[str, Tensor], *inputs: Tensor) -> Tensor:
-        # Torch's own tying swaps a shared submodule twice, and then restores the wrong tensors.
+        # With `tie_weights`, torch swaps a shared submodule twice and restores the wrong tensors.
         names = {p: name for name, p in self.named_parameters() if name in params}
         slots = {
             slot: params[names[p]]

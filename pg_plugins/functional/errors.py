@@ -12,6 +12,6 @@ class NotFinite(ValueError):
 def is_finite(array: np.ndarray) -> bool:
     if array.dtype.kind != "f":
         return True
-    # Either total is much quicker than NumPy's reductions. If it overflows, look properly.
+    # A finite total proves it quickly. The slow check is for a total that may have overflowed.
     total = sum(array.ravel().tolist()) if array.size <= 32 else np.vdot(array, array)
     return math.isfinite(total) or bool(np.isfinite(array).all())

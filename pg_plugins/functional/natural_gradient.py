@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
-Product = Callable[[Tensor], Tensor]
+TensorFunction = Callable[[Tensor], Tensor]
 
 
-def conjugate_gradient(product: Product, b: Tensor, max_steps: int) -> Tensor:
+def conjugate_gradient(product: TensorFunction, b: Tensor, max_steps: int) -> Tensor:
     """Solve ``A x = b``, starting from 0, for a positive definite ``A`` given as ``v -> A v``.
 
     Stops once the residual is lost in rounding, or at a direction without positive curvature.
@@ -31,7 +31,9 @@ def conjugate_gradient(product: Product, b: Tensor, max_steps: int) -> Tensor:
     return x
 
 
-def fisher_product(outputs: Tensor, mean_kl: Product, weights: Sequence[Tensor]) -> Product:
+def fisher_product(
+    outputs: Tensor, mean_kl: TensorFunction, weights: Sequence[Tensor]
+) -> TensorFunction:
     """``v -> F v = J' M J v``, over activations that are computed once.
 
     ``J`` is the Jacobian of the distribution's parameters, ``outputs``, in the ``weights``.
@@ -52,7 +54,9 @@ def fisher_product(outputs: Tensor, mean_kl: Product, weights: Sequence[Tensor])
     return product
 
 
-def natural_step(gradient: Tensor, fisher: Product, max_kl: float, max_steps: int) -> Tensor | None:
+def natural_step(
+    gradient: Tensor, fisher: TensorFunction, max_kl: float, max_steps: int
+) -> Tensor | None:
     """``sqrt(2 eps / g'x) x``, where ``F x = g``. ``None`` if there is no direction to go in."""
     x = conjugate_gradient(fisher, gradient, max_steps)
     step = (2 * max_kl / gradient.dot(x)).sqrt() * x

@@ -16,8 +16,8 @@ class Sequences:
     """Which rows of a batch follow which. The rows may be in any order.
 
     Args:
-        step_index: A row follows the one whose index is lower by 1,
-        is_init: unless it starts an episode.
+        step_index: Each row's step number. A row follows the row whose number is lower by 1.
+        is_init: Marks the rows that start an episode, which follow no other row.
     """
 
     def __init__(self, step_index: Tensor, is_init: Tensor) -> None:
@@ -39,7 +39,7 @@ class Sequences:
         self._places = torch.as_tensor(places, device=step_index.device)
 
     def run(self, layer: Recurrence, inputs: Tensor, states: Sequence[Tensor]) -> Tensor:
-        """The output for each row. Only the layer sees padding, and after each sequence's end.
+        """The output for each row. Sequences are padded at their ends for the layer only.
 
         `states` are `[layers, rows, size]`. A sequence starts from those of its first row.
         """

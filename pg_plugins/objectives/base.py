@@ -45,7 +45,7 @@ class PolicyLoss(LossModule):
 
     @dataclass
     class _AcceptedKeys:
-        # These two start as the actor's own: lists, for a composite distribution.
+        # These two default to the actor's keys, which are lists for a composite distribution.
         action: NestedKey | list[NestedKey] = "action"
         sample_log_prob: NestedKey | list[NestedKey] = "action_log_prob"
         advantage: NestedKey = "advantage"
@@ -59,14 +59,14 @@ class PolicyLoss(LossModule):
         mask: NestedKey = ("collector", "mask")
         weight: NestedKey = "step_weight"  # multiplies the advantage, as gamma^t does
         unsquashed_action: NestedKey = "unsquashed_action"
-        scaled_advantage: NestedKey = "scaled_advantage"  # of a whole batch, in a piece of it
+        scaled_advantage: NestedKey = "scaled_advantage"  # set before a batch is split up
 
     default_keys = _AcceptedKeys
     default_value_estimator = ValueEstimators.GAE
     functional = False
     policy_in_keys: ClassVar[tuple[str, ...]] = ()  # what `policy_terms` reads, by accepted name
     policy_out_keys: ClassVar[tuple[str, ...]] = ("loss_objective",)
-    replayed_methods = ("_losses",)  # also where a subclass's `forward` really runs
+    replayed_methods = ("_losses",)  # Traced even when a subclass overrides `forward`.
     actor_network: Any
     entropy_coeff: Tensor
     critic_coeff: Tensor
@@ -219,14 +219,9 @@ class PolicyLoss(LossModule):
 
     def _forward_value_estimator_keys(self, **_: Any) -> None:
         if (estimator := self._value_estimator) is not None:
-            theirs = vars(estimator.tensor_keys)
-            estimator.set_keys(
-                **{
-                    k: x
-                    for k, x in vars(self.tensor_keys).items()
-                    if k in theirs and not isinstance(x, list)
-                }
-            )
+            ours, theirs = vars(self.tensor_keys), vars(estimator.tensor_keys)
+            shared = {k: x for k, x in ours.items() if k in theirs and not isinstance(x, list)}
+            estimator.set_keys(**shared)
 
     def _inputs_of(self, network: Any) -> list[NestedKey]:
         return [] if network is self._value_estimator else getattr(network, "in_keys", [])

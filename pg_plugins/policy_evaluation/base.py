@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 
 from pg_plugins.estimators import Estimator
-from pg_plugins.estimators.critics import evaluate, evaluate_next
+from pg_plugins.estimators.critics import call_critic, call_critic_on_next
 from pg_plugins.functional.shapes import require_same_shape
 
 Reduction = Literal["mean", "sum", "none"]
@@ -74,15 +74,15 @@ class EvaluationLoss(LossModule):
         """
         keys, network = self.tensor_keys, self.value_network
         data = tensordict.select(*self.in_keys, keys.mask, keys.importance_ratio, strict=False)
-        data = data.copy()  # a nested observation is still the caller's own
+        data = data.copy()  # `select` shares nested tensordicts with the caller.
         if (mask := data.get(keys.mask, None)) is not None:
             data = _zero_unless(mask, data)
-        value = evaluate(network, data, keys.value)
+        value = call_critic(network, data, keys.value)
         if self.value_estimator.bootstraps:
             states = data["next"].select(*network.in_keys, strict=False)
             data["next"].update(_zero_unless(~self._terminated(data), states))
             with torch.set_grad_enabled(next_gradient and torch.is_grad_enabled()):
-                data["next", keys.value] = evaluate_next(network, data, keys.value, mask=mask)
+                data["next", keys.value] = call_critic_on_next(network, data, keys.value, mask=mask)
         require_same_shape(reward=data["next", keys.reward], value=value)
         return data.set(keys.value, value)
 

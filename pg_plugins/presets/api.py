@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pg_plugins.presets.catalog import Match, Task, find
+from pg_plugins.presets.catalog import EnvSummary, PresetChoice, find_preset
 from pg_plugins.presets.fitting import fitted, merged
 from pg_plugins.runs.envs import make_env, make_envs
 from pg_plugins.runs.models import algorithm_class, completed, constructor_arguments
@@ -15,13 +15,13 @@ from pg_plugins.sb3.envs import as_vec_env, is_single
 
 
 def with_preset(
-    given: dict[str, Any], choose: Callable[[str, Task], Match] = find
-) -> tuple[Settings, Match]:
-    """The run that the plain data `given` describes, with a preset for what it leaves open."""
+    given: dict[str, Any], choose: Callable[[str, EnvSummary], PresetChoice] = find_preset
+) -> tuple[Settings, PresetChoice]:
+    """The run that the plain data `given` describes, with a preset for the other settings."""
     asked = Settings.from_data(given)
-    task = _task(asked)
-    match, given = choose(asked.algo, task), asked.only(given)
-    return Settings.from_data(merged(fitted(match.data, given, task), given)), match
+    summary = _summary(asked)
+    match, given = choose(asked.algo, summary), asked.only(given)
+    return Settings.from_data(merged(fitted(match.data, given, summary), given)), match
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,16 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
     asked = Settings.from_data(
         run | {"algo": _name_of(algo), "env": env if isinstance(env, str) else ""}
     )
-    task = _task(asked) if isinstance(env, str) else Task.of(env)
-    match, run = find(asked.algo, task), asked.only([*run, "algo", "env"])
-    data = fitted(match.data, run | changes | {"policy": policy}, task)
+    summary = _summary(asked) if isinstance(env, str) else EnvSummary.of(env)
+    match, run = find_preset(asked.algo, summary), asked.only([*run, "algo", "env"])
+    data = fitted(match.data, run | changes | {"policy": policy}, summary)
     names = algorithm_class(asked)._schedules
     lines = {key: changes.pop(key) for key in names if isinstance(changes.get(key), dict | str)}
     tuned = Settings.from_data(merged(data, lines) | run)
     return Preset(
         match.name,
         algo if isinstance(algo, type) else algorithm_class(tuned),
-        policy or completed(tuned, task.observations).policy,
+        policy or completed(tuned, summary.observations).policy,
         merged(constructor_arguments(tuned), changes),
         tuned.n_envs,
         tuned.steps,
@@ -76,9 +76,9 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
     )
 
 
-def _task(settings: Settings) -> Task:
+def _summary(settings: Settings) -> EnvSummary:
     with closing(make_env(settings)) as env:
-        return Task.of(env)
+        return EnvSummary.of(env)
 
 
 def _name_of(algo: str | type) -> str:

@@ -21,21 +21,21 @@ FOLDER = Path(__file__).parent
 
 
 @dataclass(frozen=True)
-class Task:
-    """What the choice of a preset depends on."""
+class EnvSummary:
+    """The facts about an env on which the choice of a preset depends."""
 
     env_id: str | None
     observations: spaces.Space
     actions: spaces.Space
 
     @classmethod
-    def of(cls, env: Any) -> Task:
+    def of(cls, env: Any) -> EnvSummary:
         spaced = env if is_single(env) else as_vec_env(env)
         return cls(_id_of(env), spaced.observation_space, spaced.action_space)
 
 
 @dataclass(frozen=True)
-class Match:
+class PresetChoice:
     name: str | None  # None where the algorithm's defaults apply.
     data: dict[str, Any]
     note: str
@@ -45,38 +45,39 @@ def file_of(algo: str, env_id: str) -> Path:
     return FOLDER / f"{algo}-{parse_env_id(env_id)[1].lower()}.yaml"
 
 
-def find(algo: str, task: Task) -> Match:
+def find_preset(algo: str, summary: EnvSummary) -> PresetChoice:
     """The env's own preset, or else the general one for its actions, or else nothing."""
-    return _own(algo, task) or general(algo, task)
+    return _own(algo, summary) or general(algo, summary)
 
 
-def general(algo: str, task: Task) -> Match:
-    file = FOLDER / f"{algo}-{'continuous' if has_box(task.actions) else 'discrete'}.yaml"
+def general(algo: str, summary: EnvSummary) -> PresetChoice:
+    file = FOLDER / f"{algo}-{'continuous' if has_box(summary.actions) else 'discrete'}.yaml"
     # Rates and rollouts that suit a small MLP can ruin a convolutional network, or fill the memory.
-    if file.exists() and not any(is_image_space(part) for _, part in leaves(task.observations)):
-        return Match(file.stem, read_config(file), f"Using the general preset {file.stem}")
-    return Match(None, {}, f"No preset for {algo} suits this env: using the algorithm's defaults")
+    if file.exists() and not any(is_image_space(part) for _, part in leaves(summary.observations)):
+        return PresetChoice(file.stem, read_config(file), f"Using the general preset {file.stem}")
+    note = f"No preset for {algo} suits this env: using the algorithm's defaults"
+    return PresetChoice(None, {}, note)
 
 
-def _own(algo: str, task: Task) -> Match | None:
-    if task.env_id is None or not (file := file_of(algo, task.env_id)).exists():
+def _own(algo: str, summary: EnvSummary) -> PresetChoice | None:
+    if summary.env_id is None or not (file := file_of(algo, summary.env_id)).exists():
         return None
     data = read_config(file)
     tuned_on = data.get("env")
-    if tuned_on is None or parse_env_id(tuned_on)[:2] != parse_env_id(task.env_id)[:2]:
+    if tuned_on is None or parse_env_id(tuned_on)[:2] != parse_env_id(summary.env_id)[:2]:
         return None
-    # Arguments and wrappers can make another task of an env, which its spaces then show.
+    # Arguments and wrappers can change the task, so compare the spaces as well as the id.
     try:
         with closing(gym.make(tuned_on)) as original:
-            if _shapes(Task.of(original)) != _shapes(task):
+            if _shapes(EnvSummary.of(original)) != _shapes(summary):
                 return None
     except gym.error.Error:  # This Gymnasium lacks that version, or its simulator.
         return None
-    return Match(file.stem, data, f"Using the preset {file.stem}, tuned on {tuned_on}")
+    return PresetChoice(file.stem, data, f"Using the preset {file.stem}, tuned on {tuned_on}")
 
 
-def _shapes(task: Task) -> list[tuple[Any, ...]]:
-    return [(type(s), s.shape, getattr(s, "n", None)) for s in (task.observations, task.actions)]
+def _shapes(env: EnvSummary) -> list[tuple[Any, ...]]:
+    return [(type(s), s.shape, getattr(s, "n", None)) for s in (env.observations, env.actions)]
 
 
 def _id_of(env: Any) -> str | None:

@@ -1,27 +1,27 @@
-"""A preset under the user's own settings, which it gives way to and never changes."""
+"""Combines a preset with the user's settings. The user's always win."""
 
 import math
 from typing import Any
 
 from gymnasium import spaces
 
-from pg_plugins.presets.catalog import Task
+from pg_plugins.presets.catalog import EnvSummary
 from pg_plugins.runs.models import completed
 from pg_plugins.runs.settings import Settings
 
-# More envs shorten each one's share of a rollout, but an advantage needs some steps to add up.
+# More envs mean fewer steps for each. Below this many, advantages would get too short-sighted.
 _SHORTEST_SHARE = 16
-# A setting of the user's -> the one of a preset's that would overrule it or clash with it.
+# If the user gives the first setting, the preset's second is dropped, since the two conflict.
 _DISPLACES = {"k": "gae_lambda", "distribution": "use_sde", "variance": "use_sde"}
 
 
-def fitted(preset: dict[str, Any], given: dict[str, Any], task: Task) -> dict[str, Any]:
-    """What the preset adds to `given`."""
+def fitted(preset: dict[str, Any], given: dict[str, Any], summary: EnvSummary) -> dict[str, Any]:
+    """The preset's settings, adjusted to `given` and without those that conflict with it."""
     if not preset:
         return {}
-    data = preset | _rollout(preset, given, task)
+    data = preset | _rollout(preset, given, summary)
     dropped = {"algo", "env", *(_DISPLACES[key] for key in given.keys() & _DISPLACES)}
-    if not isinstance(task.actions, spaces.Box):
+    if not isinstance(summary.actions, spaces.Box):
         dropped.add("use_sde")
     if not str(given.get("policy") or "Mlp").startswith(("Mlp", "MultiInput")):
         dropped.add("policy_kwargs")  # Its hidden layers would make an MLP of a linear policy.
@@ -29,7 +29,7 @@ def fitted(preset: dict[str, Any], given: dict[str, Any], task: Task) -> dict[st
 
 
 def merged(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given` wins. Its `..._kwargs` change single keys, and so does half a schedule."""
+    """`given` over the preset. Its `..._kwargs` and partial schedules are merged key by key."""
     data = preset | given
     for key, value in given.items():
         if key in preset and isinstance(value, dict):
@@ -41,9 +41,9 @@ def merged(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def _rollout(preset: dict[str, Any], given: dict[str, Any], task: Task) -> dict[str, int]:
-    """Other `n_envs` keep the size of a rollout, and minibatches still divide it."""
-    tuned = completed(Settings.from_data({"env": ""} | preset), task.observations)
+def _rollout(preset: dict[str, Any], given: dict[str, Any], summary: EnvSummary) -> dict[str, int]:
+    """Adjust `n_steps` to keep the rollout's size, and `batch_size` so that it divides it."""
+    tuned = completed(Settings.from_data({"env": ""} | preset), summary.observations)
     n_steps, n_envs = tuned.arguments.get("n_steps"), given.get("n_envs", tuned.n_envs)
     if n_steps is None or (n_envs == tuned.n_envs and "n_steps" not in given):
         return {}

@@ -33,7 +33,7 @@ class Score:
         return f"Mean return {self.mean_return:.2f} +/- {self.std_return:.2f} ({details})"
 
 
-def limited(env: Env) -> Env:
+def with_time_limit(env: Env) -> Env:
     """The env itself if it has a time limit, or else the env under one."""
     has_limit = getattr(env.spec, "max_episode_steps", None)
     return env if has_limit else TimeLimit(env, MAX_EPISODE_STEPS)
@@ -55,7 +55,7 @@ def evaluate(
         env = FirstEpisodeVideo(make_env(settings, render_mode="rgb_array"), video)
     else:
         env = make_env(settings)
-    played = limited(env)
+    played = with_time_limit(env)
     with closing(vectorized([played])) as vec_env:
         model = load_model(path, settings, vec_env, trust)
         model.set_random_seed(seed)

@@ -21,7 +21,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model.zip"
         self.settings = path / "settings.yaml"
-        self.command = path / "command.yaml"  # What was asked for, if presets gave the rest.
+        self.command = path / "command.yaml"  # The user's settings, if a preset was used.
         self.log = path / "progress.csv"
         self.curve = path / "curve.png"
         self.result = path / "result.yaml"  # Written last: it marks the run as finished.
@@ -33,7 +33,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, differences: Comparison) -> Iterator[RunFolder]:
-        """Hold the folder, if it has no run in it or an unfinished one with the same settings."""
+        """Lock the folder. It must hold no run, or an unfinished one with the same settings."""
         with _folder_unless_empty(self.path), ExitStack() as stack:
             try:
                 stack.enter_context(lock_file(self.path / ".lock", blocking=False))

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests to stop, which training honours where the model is whole."""
+"""Turns Ctrl-C and SIGTERM into requests to stop, so that no update is left half done."""
 
 import signal
 import threading
@@ -20,7 +20,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """Notes the first signal. A later one interrupts at once, in case the env hangs."""
+    """A signal handler. It notes the first signal, and raises on a second in case an env hangs."""
 
     def __init__(self) -> None:
         self.signal_number = 0
@@ -37,7 +37,7 @@ class StopRequest:
 def deferred_signals() -> Iterator[StopRequest]:
     request = StopRequest()
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # No other may set handlers.
+        if threading.current_thread() is threading.main_thread():  # Only it may set handlers.
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, request))
         yield request

@@ -1,4 +1,4 @@
-"""A run's log: one row of SB3's logger values an update, kept as CSV."""
+"""A run's log: one row of SB3's logger values for each update, kept as CSV."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ _ELAPSED = "time/time_elapsed"
 
 
 class RunLog(KVWriter):
-    """Continues the log at `path` from `step`. Later rows are of updates that a kill undid."""
+    """Continues the log at `path` from `step`. It drops rows newer than the checkpoint."""
 
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
@@ -31,7 +31,7 @@ class RunLog(KVWriter):
         self.rows.append(row)
 
     def save(self) -> None:
-        """Replace the file whole, so that a kill leaves no torn row."""
+        """Replace the file atomically, so that a killed process leaves no half-written row."""
         columns = {STEPS: None} | {key: None for row in self.rows for key in row}
         text = io.StringIO()
         writer = csv.DictWriter(text, columns, lineterminator="\n")

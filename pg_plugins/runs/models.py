@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 import pg_plugins
 from pg_plugins.runs.named import CLASSES, named_class, schedule
-from pg_plugins.runs.settings import RUN_KEYS, Settings, misspelt
+from pg_plugins.runs.settings import RUN_KEYS, Settings, spelling_hints
 from pg_plugins.runs.yaml_data import unquoted
 
 
@@ -33,14 +33,14 @@ def completed(settings: Settings, observation_space: spaces.Space) -> Settings:
 
 
 def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
-    """A new model. Whatever is wrong with the settings is a ValueError."""
+    """A new model. Any problem with the settings raises ValueError."""
     algorithm = algorithm_class(settings)
     arguments = constructor_arguments(settings)
     policy = _policy_for(settings, env.observation_space)
     try:
         return algorithm(policy, env, seed=settings.seed, **arguments)
     except Exception as error:
-        hints = misspelt(arguments.keys() - _defaults(algorithm), str(error), "run", RUN_KEYS)
+        hints = spelling_hints(arguments.keys() - _defaults(algorithm), str(error), "run", RUN_KEYS)
         raise ValueError(f"cannot build {algorithm.__name__}: {error}{hints}") from error
 
 
@@ -85,7 +85,7 @@ def _defaults(cls: Any) -> dict[str, Any]:
 
 
 def _argument(name: str, value: Any, default: Any) -> Any:
-    """Hold `value` to the kind of its default: the text "false" would pass for true."""
+    """Convert `value` to its default's type. Otherwise the text "false" would count as true."""
     if name in CLASSES and value is not None:
         return named_class(name, value)
     typed = unquoted(value)
@@ -119,7 +119,7 @@ def _check_net_arch(net_arch: Any) -> None:
 
 
 def _policy_for(settings: Settings, observation_space: spaces.Space) -> str:
-    """The one named, or else the first of the algorithm's that fits the observations."""
+    """The policy that the settings name, or else the first that fits the observations."""
     if isinstance(observation_space, spaces.Dict | spaces.Tuple):
         kind = "MultiInput"
     else:

@@ -74,7 +74,7 @@ class Settings:
         return data | arguments
 
     def only(self, keys: Iterable[str]) -> dict[str, Any]:
-        """The data under `keys`, as `from_data` understood it."""
+        """The values of `keys`, after `from_data` has checked and converted them."""
         data = self.to_data()
         return {key: data[key] for key in keys}
 
@@ -129,8 +129,8 @@ def whole_number(name: str, value: Any, ranges: Mapping[str, tuple[int, int]] = 
     return int(number)
 
 
-def misspelt(names: Iterable[str], error: str, owner: str, keys: Iterable[str]) -> str:
-    """Hints for the `names` in a constructor's error. It suggests only its own arguments."""
+def spelling_hints(names: Iterable[str], error: str, owner: str, keys: Iterable[str]) -> str:
+    """Suggest one of the owner's `keys` for each of `names` that the error mentions."""
     refused = (name.lower() for name in names if repr(name) in error)
     matches = (match for name in refused for match in get_close_matches(name, keys, n=1))
     return "".join(f" The {owner} also has the setting {match!r}." for match in matches)
@@ -146,7 +146,7 @@ def _named_values(name: str, value: Any) -> dict[str, Any]:
 
 
 def assigned(data: dict[str, Any], keys: list[str], value: Any) -> dict[str, Any]:
-    """A changed copy: aliases may share what `data` holds."""
+    """A copy with `value` at the path `keys`. YAML aliases may share the parts of `data`."""
     key, *rest = keys
     if rest:
         inner = {} if data.get(key) is None else data[key]

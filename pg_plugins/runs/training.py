@@ -11,6 +11,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
+from pg_plugins.runs.callback import RunCallback
 from pg_plugins.runs.curve import draw_curve
 from pg_plugins.runs.envs import make_env, make_envs, seed_envs
 from pg_plugins.runs.evaluation import Score, evaluate
@@ -19,26 +20,25 @@ from pg_plugins.runs.folder import RunFolder, default_folder
 from pg_plugins.runs.interrupts import Interrupted, StopRequest, deferred_signals
 from pg_plugins.runs.log import RunLog
 from pg_plugins.runs.models import build_model, completed, load_model
-from pg_plugins.runs.recorder import Recorder
 from pg_plugins.runs.settings import Settings, read_config
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 
 
 @dataclass(frozen=True)
-class Request:
-    """What the user gave, where the other settings come from a preset, which may change."""
+class PresetRequest:
+    """The settings that the user gave, when a preset supplies the others."""
 
     given: dict[str, Any]
     note: str  # Shown when a run starts.
 
     @property
     def command(self) -> dict[str, Any]:
-        """What tells this request from another. The seed is compared with the saved one."""
+        """The settings that identify a run to resume. The seed is compared separately."""
         return {key: value for key, value in self.given.items() if key not in ("seed", "device")}
 
 
 def train(
-    settings: Settings, out: Path | None = None, request: Request | None = None
+    settings: Settings, out: Path | None = None, request: PresetRequest | None = None
 ) -> tuple[RunFolder, Score]:
     """Train in `out`, resuming the run there if it was stopped, and score the model."""
     with closing(make_env(settings)) as sample:
@@ -68,9 +68,9 @@ def train(
 
 
 def _as_started(
-    settings: Settings, saved: Settings, folder: RunFolder, request: Request
+    settings: Settings, saved: Settings, folder: RunFolder, request: PresetRequest
 ) -> Settings:
-    """The command that started a run means that run's settings, whatever the presets are now."""
+    """The saved settings if this same command started the run, even if its preset changed."""
     if not folder.command.exists() or read_config(folder.command) != request.command:
         return settings
     device = {"device": settings.arguments.get("device", "auto")}
@@ -119,7 +119,7 @@ def _learn(
             # Without a reset, SB3 adds the steps so far to the total, so schedules carry on.
             model.learn(
                 settings.steps - start,
-                Recorder(folder, settings, command, log, bar, stop),
+                RunCallback(folder, settings, command, log, bar, stop),
                 log_interval=None,  # type: ignore[arg-type]
                 reset_num_timesteps=start == 0,
             )

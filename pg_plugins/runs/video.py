@@ -8,7 +8,7 @@ import numpy as np
 
 
 class FirstEpisodeVideo(gym.Wrapper):
-    """Streams a frame a step to an MP4 file. Gymnasium's RecordVideo holds them all in memory."""
+    """Writes each frame to an MP4 file at once. Gymnasium's RecordVideo keeps all in memory."""
 
     def __init__(self, env: gym.Env, path: Path) -> None:
         super().__init__(env)

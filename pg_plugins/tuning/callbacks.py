@@ -105,15 +105,15 @@ class PruningCallback(CurveCallback):
         seed: int = EVALUATION_SEED,
     ) -> None:
         def on_point(curve: list[float]) -> None:
-            report(trial, curve[-1], len(curve), evaluations)
+            report_and_prune(trial, curve[-1], len(curve), evaluations)
 
         if isinstance(trial, Trial):  # Optuna's stand-ins, such as `FixedTrial`, have no pruner.
             warn_if_idle(trial.study.pruner, evaluations, "evaluations")
         super().__init__(env, evaluations, episodes, seed, on_point=on_point)
 
 
-def report(trial: Trial, value: float, step: int, last_step: int) -> None:
-    """Pruning at the last step would save nothing, and lose a result."""
+def report_and_prune(trial: Trial, value: float, step: int, last_step: int) -> None:
+    """Report a value, and prune if the pruner says so. At the last step that would save nothing."""
     trial.report(value, step)
     if step < last_step and trial.should_prune():
         raise TrialPruned

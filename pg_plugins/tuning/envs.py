@@ -8,7 +8,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from pg_plugins.runs.envs import make_env, vectorized
-from pg_plugins.runs.evaluation import limited
+from pg_plugins.runs.evaluation import with_time_limit
 from pg_plugins.runs.settings import Settings
 from pg_plugins.sb3.envs import as_vec_env, is_single
 
@@ -16,7 +16,7 @@ _MAX_EVALUATION_ENVS = 16
 
 
 class Envs:
-    """Travels to workers, which may not have run the code that registered the env."""
+    """Makes a study's envs. It carries the env's spec to workers, where it may be unregistered."""
 
     def __init__(self, settings: Settings, factory: Callable[..., Any] | None) -> None:
         self._settings, self._factory = settings, factory
@@ -26,12 +26,13 @@ class Envs:
         return self._opened(n_envs, lambda env: env)
 
     def for_evaluation(self, episodes: int) -> Any:
-        """Each env plays as many episodes as the others, and then rests until it is seeded."""
+        """Envs that each play an equal share of the episodes, and then idle until seeded again."""
         count = max(n for n in range(1, _MAX_EVALUATION_ENVS + 1) if episodes % n == 0)
-        return self._opened(count, lambda env: _Resting(limited(env), episodes // count))
+        share = episodes // count
+        return self._opened(count, lambda env: _IdleWhenDone(with_time_limit(env), share))
 
     def description(self) -> str:
-        """What tells this env from another, on any machine."""
+        """Text that identifies the env, and is the same on every machine."""
         if self._factory is None:
             return self._settings.env
         with closing(self._make()) as env:
@@ -75,8 +76,8 @@ def _text(env: gym.Env) -> str:
         return f"<{type(env).__name__}{inner}>"
 
 
-class _Resting(gym.Wrapper):
-    """Stands still after its episodes, since a VecEnv steps it until the slowest env is done."""
+class _IdleWhenDone(gym.Wrapper):
+    """Skips the steps after its episodes, which a VecEnv takes until the slowest env is done."""
 
     def __init__(self, env: gym.Env, episodes: int) -> None:
         super().__init__(env)

@@ -12,13 +12,13 @@ from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 from optuna.trial import FrozenTrial, TrialState
 
 from pg_plugins.tuning.finals import Curves
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.verdict import interquartile_mean
 
 _BLUE, _ORANGE, _GREY = "#2166ac", "#d95f02", "#a0a0a0"
 
 
-def held_out_curves(curves: dict[str, Curves], plan: Plan) -> Figure:
+def held_out_curves(curves: dict[str, Curves], plan: StudyPlan) -> Figure:
     figure, [axes] = _figure()
     x = np.linspace(0, plan.seconds or plan.settings.steps, plan.evaluations + 1)[1:]
     for (name, runs), colour in zip(curves.items(), (_BLUE, _ORANGE), strict=True):

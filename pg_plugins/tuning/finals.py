@@ -1,4 +1,4 @@
-"""After the search: choose among the best trials on fresh seeds, then test on others again."""
+"""After the search: choose among the best trials on fresh seeds, then test the winner on more."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from pg_plugins.runs.settings import Settings
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT
-from pg_plugins.tuning.plan import Plan, Stage
+from pg_plugins.tuning.plan import StudyPlan, StudyStage
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.tasks import Tasks
@@ -35,7 +35,7 @@ class Findings:
 @dataclass
 class Finals:
     study: optuna.Study
-    plan: Plan
+    plan: StudyPlan
     space: SearchSpace
     tasks: Tasks
     workers: Workers
@@ -49,7 +49,7 @@ class Finals:
         curves = self._curves(candidates, seeds)
         scores = self._scores(curves)
         means = interquartile_mean(scores)
-        # Many tie where the return has a ceiling. The steadiest wins, and then the quickest.
+        # Returns with a ceiling often tie. Fewer diverged runs win, then faster learning.
         areas = [sum(sum(curve or ()) for curve in row) for row in curves]
         order = sorted(
             range(len(trials)), key=lambda i: (-means[i], curves[i].count(None), -areas[i])
@@ -69,7 +69,7 @@ class Finals:
         )
 
     def _finalists(self) -> list[FrozenTrial]:
-        """The best distinct trials, and the defaults' trial, which luck alone must not beat."""
+        """The best distinct trials, and the defaults' trial, in case the others were lucky."""
         complete = self.study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         if not complete:
             reasons = [t.user_attrs.get("diverged") for t in self.study.get_trials(deepcopy=False)]
@@ -86,8 +86,8 @@ class Finals:
                 break
         return list(chosen.values())
 
-    def _seeds(self, candidates: list[Settings], stage: Stage) -> list[int]:
-        """A stored study may hold runs whose seeds did not wrap round. It keeps those seeds."""
+    def _seeds(self, candidates: list[Settings], stage: StudyStage) -> list[int]:
+        """The stage's seeds. A study from an earlier release keeps the larger ones that it used."""
         wide = self.plan.wide_seeds(stage)
         runs = (replace(c, seed=seed) for c in candidates for seed in wide if seed >= SEED_LIMIT)
         return (
@@ -95,10 +95,10 @@ class Finals:
         )
 
     def _curves(self, candidates: list[Settings], seeds: list[int]) -> list[Curves]:
-        """Results are kept in the study, for a resumed command and for those that share it."""
+        """Run each candidate on each seed. The study stores results, so no command repeats one."""
         runs = [[replace(settings, seed=seed) for seed in seeds] for settings in candidates]
         wanted = {_key(run): run for row in runs for run in row}
-        # In an order of their own, commands seldom start the same run.
+        # A random order makes it unlikely that two commands start the same run.
         waiting = random.SystemRandom().sample(list(wanted), len(wanted))
         start, total = self.bar.n, len(candidates) * len(seeds)
         while True:

@@ -7,7 +7,7 @@ from typing import Any
 from pg_plugins.runs.files import refuse_overwriting
 from pg_plugins.runs.folder import BEST_SETTINGS, RunFolder
 from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.space import SearchSpace
 
 # Scores can be compared only if these stay the same. The rest of a plan may change in mid-study.
@@ -29,7 +29,7 @@ class StudyFolder:
             self.refuse_results()
             return
         saved = read_config(self.identity)
-        if not saved.keys() >= set(_BINDING):  # A config of the user's.
+        if not saved.keys() >= set(_BINDING):  # It is the user's own config file.
             refuse_overwriting([self.identity])
         if RunFolder(self.path).settings.exists():  # `train` has used the folder since.
             refuse_overwriting([self.model])
@@ -39,7 +39,7 @@ class StudyFolder:
         refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
 
 
-def identity_of(plan: Plan, space: SearchSpace, env: str) -> dict[str, Any]:
+def identity_of(plan: StudyPlan, space: SearchSpace, env: str) -> dict[str, Any]:
     own = {key: getattr(plan, key) for key in _BINDING}
     try:
         return json.loads(json.dumps(space.base.to_data() | {"env": env} | own | space.to_data()))

@@ -14,7 +14,7 @@ from pg_plugins.runs.yaml_data import unquoted
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 from pg_plugins.tuning.pruning import warn_if_idle
 
-Stage = Literal["search", "final", "test"]
+StudyStage = Literal["search", "final", "test"]
 OBJECTIVES = ("final", "auc", "time")
 
 _MAX_SEEDS = 1000
@@ -34,7 +34,7 @@ _PACKAGES = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """In YAML, these fields stand beside the settings that all runs share."""
 
     settings: Settings
@@ -62,7 +62,7 @@ class Plan:
             own[key] = whole_number(key, own[key], _RANGES)
         own["space"] = own.get("space") or {}
         plan = cls(replace(settings, seed=settings.seed or 0, arguments=arguments), **own)
-        if "pruner" in own:  # Whoever names no pruner does not count on one.
+        if "pruner" in own:  # Warn only about a pruner that the user chose.
             plan._check_pruner()
         return plan
 
@@ -80,22 +80,22 @@ class Plan:
         _check_packages(self.make_pruner())
 
     def _check_pruner(self) -> None:
-        """This warns and does not refuse, because a study that has begun cannot change `seeds`."""
+        """Only warn of an idle pruner, since a study that has begun cannot change `seeds`."""
         pruner = self.make_pruner()
         if isinstance(pruner, pruners.WilcoxonPruner):
             warn_if_idle(pruner, self.seeds, "seeds", self.trials)
         else:
             warn_if_idle(pruner, self.seeds * self.evaluations, "seeds * evaluations", self.trials)
 
-    def run_seeds(self, stage: Stage) -> list[int]:
+    def run_seeds(self, stage: StudyStage) -> list[int]:
         """No two runs of a stage, and no two stages, share an env's seed."""
         return [fitting_seed(seed, _SEED_BLOCK) for seed in self.wide_seeds(stage)]
 
-    def wide_seeds(self, stage: Stage) -> list[int]:
+    def wide_seeds(self, stage: StudyStage) -> list[int]:
         """The seeds of the runs, before those that overflow 32 signed bits wrap round."""
         count = {"search": self.seeds, "final": self.finalist_seeds, "test": self.test_seeds}
         base = int(np.random.default_rng(self.settings.seed).integers(SEED_LIMIT))
-        first = get_args(Stage).index(stage) * _MAX_SEEDS
+        first = get_args(StudyStage).index(stage) * _MAX_SEEDS
         return [base + (first + i) * _SEED_BLOCK for i in range(count[stage])]
 
     def score(self, curve: list[float]) -> float:
@@ -103,12 +103,12 @@ class Plan:
         return curve[-1] if self.objective == "final" else sum(curve) / len(curve)
 
     def make_sampler(self) -> samplers.BaseSampler:
-        return _made("Sampler", samplers, self.sampler, seed=self.settings.seed)
+        return _sampler_or_pruner("Sampler", samplers, self.sampler, seed=self.settings.seed)
 
     def make_pruner(self) -> pruners.BasePruner:
-        # Reports are numbered from 1. Before two fifths of a run, slow starters look bad.
+        # Reports are numbered from 1. Earlier pruning would punish settings that start slowly.
         warm_up = math.ceil(0.4 * self.evaluations)
-        return _made(
+        return _sampler_or_pruner(
             "Pruner",
             pruners,
             "nop" if self.pruner in (None, "none") else self.pruner,
@@ -118,7 +118,7 @@ class Plan:
         )
 
 
-PLAN_KEYS = tuple(f.name for f in fields(Plan) if f.name != "settings")
+PLAN_KEYS = tuple(f.name for f in fields(StudyPlan) if f.name != "settings")
 
 
 def _check_packages(part: object) -> None:
@@ -127,7 +127,7 @@ def _check_packages(part: object) -> None:
             raise ValueError(f"{kind.__name__} needs a missing package: pip install {package}")
 
 
-def _made(kind: str, module: Any, given: Any, **defaults: Any) -> Any:
+def _sampler_or_pruner(kind: str, module: Any, given: Any, **defaults: Any) -> Any:
     """An object as it is, or the Optuna class that `name` or `{name: ..., option: ...}` means."""
     if isinstance(given, getattr(module, f"Base{kind}")):
         return given

@@ -1,4 +1,4 @@
-"""Lock files that tell a command which of its predecessors in the folder were killed."""
+"""Lock files that show which earlier `tune` commands in a folder were killed."""
 
 import secrets
 import socket
@@ -22,7 +22,7 @@ def present(folder: Path) -> Iterator[str]:
 
 
 def killed(folder: Path) -> set[str]:
-    """The names of the commands that died here. Each is given once."""
+    """The names of the commands killed in this folder. Their lock files are removed."""
     names = set()
     for path in folder.glob(f"{_PREFIX}*"):
         with suppress(TimeoutError, PermissionError), lock_file(path, blocking=False):

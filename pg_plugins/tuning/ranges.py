@@ -68,7 +68,7 @@ RANGES: dict[str, dict[str, Any]] = {
     "trpo": _NATURAL,
 }
 
-# A setting of the user's -> the built-in parameters that it leaves without effect.
+# If the user gives the setting on the left, those on the right have no effect and are not searched.
 SUPERSEDES = {
     "advantage_class": ("gae_lambda", "k"),
     "gae_lambda": ("k",),

@@ -14,7 +14,7 @@ from pg_plugins import ALGORITHMS
 from pg_plugins.tuning import figures
 from pg_plugins.tuning.finals import Findings
 from pg_plugins.tuning.parameters import flattened
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.search import COUNTED
 
 _STYLE = """
@@ -31,7 +31,7 @@ _SCORES = {
 }
 
 
-def report_html(study: optuna.Study, plan: Plan, findings: Findings, env: str) -> str:
+def report_html(study: optuna.Study, plan: StudyPlan, findings: Findings, env: str) -> str:
     trials = study.get_trials(deepcopy=False, states=COUNTED)
     diverged = sum("diverged" in trial.user_attrs for trial in trials)
     pruned = sum(trial.state == TrialState.PRUNED for trial in trials) - diverged
@@ -72,7 +72,7 @@ def report_html(study: optuna.Study, plan: Plan, findings: Findings, env: str) -
     )
 
 
-def _result_sections(plan: Plan, findings: Findings) -> list[str]:
+def _result_sections(plan: StudyPlan, findings: Findings) -> list[str]:
     verdict, curves = findings.verdict, findings.test_curves
     tuned, defaults = (
         {"n_envs": settings.n_envs} | dict(flattened(settings.arguments))

@@ -1,6 +1,6 @@
-"""The search: asks Optuna for trials, hands them to workers, and vouches that they are alive.
+"""The search: asks Optuna for trials, hands them to workers, and sends their heartbeats.
 
-Each command that shares a study runs one of these. They agree only through the storage.
+Each command that shares a study runs one of these. They communicate only through the storage.
 """
 
 import math
@@ -16,11 +16,11 @@ from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.presence import killed, present
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.storage import HEARTBEAT_SECONDS, one_commit
-from pg_plugins.tuning.tasks import Outcome, Tasks
+from pg_plugins.tuning.tasks import Tasks, TrialOutcome
 from pg_plugins.tuning.workers import Workers
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -38,7 +38,7 @@ class _Study(optuna.Study):
 
 class Search:
     def __init__(
-        self, name: str, storage: RDBStorage, plan: Plan, space: SearchSpace, tasks: Tasks
+        self, name: str, storage: RDBStorage, plan: StudyPlan, space: SearchSpace, tasks: Tasks
     ) -> None:
         self._study = _Study(name, storage, plan.make_sampler())
         self._storage, self._total, self._space, self._tasks = storage, plan.trials, space, tasks
@@ -53,7 +53,7 @@ class Search:
         for running in self._running():
             if _owner(running) in dead:
                 self._give_back(running._trial_id)
-        # Mending an env may take more failed commands than the first trial has retries.
+        # Queue the defaults first, and again if a broken env has used up their trial's retries.
         trials = self._trials()
         if all(trial.state == TrialState.FAIL for trial in trials):
             self._study.enqueue_trial(self._space.default_params, skip_if_exists=not trials)
@@ -69,7 +69,7 @@ class Search:
                     self._give_back(trial_id)
 
     def _advance(self, workers: Workers, bar: tqdm) -> bool:
-        """Start what there is room for. False if nothing is left to wait for."""
+        """Give trials to the free workers. Return False once there is nothing to wait for."""
         while True:
             self._beat()
             trials = self._trials()
@@ -103,13 +103,13 @@ class Search:
         workers.submit(trial, partial(self._tasks.trial, trial._trial_id, settings))
 
     def _is_surplus(self, number: int) -> bool:
-        """Two commands may both see room for one more. The trial with the lower number gets it."""
+        """Whether the trial is one too many, as when two commands both start the last one."""
         if number < self._total:
             return False
         earlier = (t for t in self._trials() if t.number < number)
         return sum(t.state != TrialState.FAIL for t in earlier) >= self._total
 
-    def _tell(self, trial: optuna.Trial, outcome: Outcome) -> None:
+    def _tell(self, trial: optuna.Trial, outcome: TrialOutcome) -> None:
         state = TrialState.PRUNED if outcome.value is None else TrialState.COMPLETE
         with suppress(UpdateFinishedTrialError):  # Another command took it for dead.
             if outcome.diverged:
@@ -149,7 +149,7 @@ def _owner(trial: FrozenTrial) -> str | None:
 
 
 def _owner_key(number: int) -> str:
-    """Numbered, because a retry inherits the attributes of the trial that failed."""
+    """The key has the trial's number in it, since a retry inherits the failed trial's keys."""
     return f"owner of {number}"
 
 

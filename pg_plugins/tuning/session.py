@@ -22,7 +22,7 @@ from pg_plugins.runs.settings import Settings, read_settings
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.finals import Finals
 from pg_plugins.tuning.folder import StudyFolder, identity_of, refuse_another
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.report import report_html
 from pg_plugins.tuning.search import COUNTED, Search
 from pg_plugins.tuning.storage import Address
@@ -70,16 +70,16 @@ def tune(
     factory = env if callable(env) else None
     named = {"algo": algo, "env": _FACTORY if factory else env}
     given = {key: value for key, value in named.items() if value is not None} | by_name(settings)
-    plan = Plan.from_settings(read_settings(Path(config) if config else None, given.items()))
+    plan = StudyPlan.from_settings(read_settings(Path(config) if config else None, given.items()))
     return Session(plan, Path(out), workers, storage, name, factory, executor, progress).run()
 
 
 class Session:
-    """One command's part in a study."""
+    """What one `tune` command does: join a study, search, run the finals and write the results."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: StudyPlan,
         out: Path,
         workers: int = 1,
         storage: str | None = None,

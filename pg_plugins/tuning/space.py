@@ -90,7 +90,7 @@ class SearchSpace:
         return self._with({setting_of(p.name): p.default for p in known})
 
     def extremes(self) -> Iterator[Settings]:
-        """Runs at the ends of the user's ranges: if a range is wrong, one cannot be built."""
+        """The settings at both ends of the user's ranges, for checking those ranges early."""
         for p in self.parameters:
             if setting_of(p.name) not in self._adjustable:
                 yield from (self.settings(self.default_params | {p.name: x}) for x in p.extremes())
@@ -105,7 +105,7 @@ class SearchSpace:
         return Settings.from_data(data)
 
     def _within_budget(self, name: str, bounds: Any, env: Any) -> Any:
-        """The last rollout is always finished, so long ones would be given extra steps."""
+        """Cap the length of a rollout. The last is always finished, so long ones gain steps."""
         longest = self.base.steps // self.base.n_envs // _MIN_ROLLOUTS  # In steps of each env.
         if name == "log2_n_steps":
             high = int(math.log2(max(longest, self._defaults["n_steps"])))
@@ -116,7 +116,7 @@ class SearchSpace:
         return bounds | {"high": min(bounds["high"], high)}
 
     def _fitted(self, settings: Settings) -> Settings:
-        """Minibatches divide a rollout, and k fits in it. The user's values are never moved."""
+        """Adjust built-in parameters so that minibatches divide a rollout and k fits in it."""
         values, changes = self._defaults | settings.arguments, {}
         n_steps, batch_size, k = (values.get(key, 0) for key in ("n_steps", "batch_size", "k"))
         if _is_count(n_steps) and _is_count(batch_size):
@@ -156,7 +156,7 @@ def _check_names(searched: list[str], fixed: dict[str, Any]) -> None:
 
 
 def _time_limit(env: Any) -> int | None:
-    """Asked of the `TimeLimit` wrapper, since a subprocess may be unable to send the env's spec."""
+    """The `TimeLimit` wrapper's limit. A subprocess may be unable to send the env's spec."""
     envs, name = as_vec_env(env), "_max_episode_steps"
     return envs.get_attr(name, 0)[0] if envs.has_attr(name) else None
 

@@ -1,4 +1,4 @@
-"""Where a study is kept. A password stays in here: no message or repr shows it."""
+"""Where a study is kept. No message or repr shows the password in its URL."""
 
 import secrets
 import time
@@ -18,7 +18,7 @@ from sqlalchemy import URL, NullPool, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 HEARTBEAT_SECONDS = 2
-GRACE_SECONDS = 30  # Of silence, after which a trial is taken for dead.
+GRACE_SECONDS = 30  # A trial with no heartbeat for this long counts as dead.
 _MAX_RETRIES = 3
 _LOCK_SECONDS = 300
 _ATTEMPTS = 3
@@ -28,7 +28,7 @@ _ATTEMPTS = 3
 class Address:
     url: URL = field(repr=False)
     name: str
-    # Workers keep their connection to an address. A study made anew must not match it.
+    # Workers cache a study by its address. This keeps a recreated study from matching the old one.
     token: str = field(default_factory=secrets.token_hex)
 
     @classmethod
@@ -54,7 +54,7 @@ class Address:
         return self.url.set(query={}).render_as_string(hide_password=True)
 
     def open(self, prepared: bool = False) -> RDBStorage:
-        """Commands that start together race to create the tables, and the loser tries again.
+        """Connect, with retries, since commands that start together race to create the tables.
 
         If the storage is `prepared`, its tables are known to be there and of the right version.
         """

@@ -13,24 +13,24 @@ from optuna.exceptions import UpdateFinishedTrialError
 
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.models import build_model
-from pg_plugins.runs.settings import Settings, misspelt
+from pg_plugins.runs.settings import Settings, spelling_hints
 from pg_plugins.sb3.policies.masks import require_masks
-from pg_plugins.tuning.callbacks import CurveCallback, report
+from pg_plugins.tuning.callbacks import CurveCallback, report_and_prune
 from pg_plugins.tuning.envs import Envs
-from pg_plugins.tuning.plan import EVALUATION_OFFSET, PLAN_KEYS, Plan
+from pg_plugins.tuning.plan import EVALUATION_OFFSET, PLAN_KEYS, StudyPlan
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.storage import Address
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     value: float | None = None  # None if the trial stopped early.
     diverged: str | None = None
 
 
 class Tasks:
-    def __init__(self, plan: Plan, envs: Envs, address: Address) -> None:
-        self._plan = replace(plan, sampler="random")  # The user's stays with the search.
+    def __init__(self, plan: StudyPlan, envs: Envs, address: Address) -> None:
+        self._plan = replace(plan, sampler="random")  # Workers have no use for the user's.
         self._envs, self._address = envs, address
 
     def inspect(self) -> tuple[SearchSpace, str] | ValueError:
@@ -46,10 +46,10 @@ class Tasks:
                         require_masks(env)
             return space, self._envs.description()
         except ValueError as error:
-            hints = misspelt(base.arguments, str(error), "study", PLAN_KEYS)
+            hints = spelling_hints(base.arguments, str(error), "study", PLAN_KEYS)
             return ValueError(f"{error}{hints}")
 
-    def trial(self, trial_id: int, settings: Settings) -> Outcome:
+    def trial(self, trial_id: int, settings: Settings) -> TrialOutcome:
         """Train on each seed in turn, reporting the mean score of the seeds so far."""
         plan, study = self._plan, _study(self._address)
         study.pruner = plan.make_pruner()
@@ -59,9 +59,9 @@ class Tasks:
             if not isinstance(study.pruner, optuna.pruners.WilcoxonPruner):
                 step = len(scores) * plan.evaluations + len(curve)
                 value = fmean([*scores, plan.score(curve)])
-                report(trial, value, step, plan.seeds * plan.evaluations)
+                report_and_prune(trial, value, step, plan.seeds * plan.evaluations)
             elif len(curve) == plan.evaluations:  # It pairs independent results, seed by seed.
-                report(trial, plan.score(curve), len(scores) + 1, plan.seeds)
+                report_and_prune(trial, plan.score(curve), len(scores) + 1, plan.seeds)
 
         try:
             with warnings.catch_warnings():
@@ -71,10 +71,10 @@ class Tasks:
                     _, curve = self._train(replace(settings, seed=seed), on_point)
                     scores.append(plan.score(curve))
         except optuna.TrialPruned, UpdateFinishedTrialError:
-            return Outcome()
+            return TrialOutcome()
         except NotFinite as error:
-            return Outcome(diverged=str(error))
-        return Outcome(fmean(scores))
+            return TrialOutcome(diverged=str(error))
+        return TrialOutcome(fmean(scores))
 
     def curve(self, settings: Settings) -> list[float] | None:
         """One run's evaluations, or None if it diverged."""
@@ -113,6 +113,6 @@ class Tasks:
 
 @lru_cache(maxsize=1)
 def _study(address: Address) -> optuna.Study:
-    """Kept between tasks, because it caches the finished trials that pruners read."""
+    """Load the study once in each worker, since it caches the trials that pruners read."""
     storage, sampler = address.open(prepared=True), optuna.samplers.RandomSampler()
     return optuna.load_study(study_name=address.name, storage=storage, sampler=sampler)

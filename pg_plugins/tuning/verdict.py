@@ -66,7 +66,7 @@ class Verdict:
 
 
 def _estimate(value: float, resampled: np.ndarray, count: int) -> Estimate:
-    """Plain percentiles of few seeds run narrow. These reach as far out as Student's t does."""
+    """The bootstrap interval, widened to match Student's t: with few seeds it is too narrow."""
     z, freedom = NormalDist().inv_cdf(0.975), max(count - 1, 1)
     t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
     tail = NormalDist().cdf(-t * (count / freedom) ** 0.5)

@@ -25,8 +25,8 @@ class RunFailed(RuntimeError):
     """A run raised an error, or kept killing its worker. The message has the traceback."""
 
 
-class _Task:
-    """Pickled by value, so lambdas and a notebook's classes travel. Its repr shows no secret."""
+class _PickledCall:
+    """A call for a worker. Cloudpickle can send lambdas, and the repr shows no secret."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self._pickled = cloudpickle.dumps(function)
@@ -45,7 +45,7 @@ class _Task:
 @dataclass
 class _Running:
     key: Any
-    task: _Task
+    task: _PickledCall
     executor: Executor
     deaths: int
 
@@ -71,7 +71,7 @@ class Workers:
         return bool(self._running)
 
     def submit(self, key: Any, function: Callable[[], Any]) -> None:
-        self._start(key, _Task(function), deaths=0)
+        self._start(key, _PickledCall(function), deaths=0)
 
     def finished(self, timeout: float | None = None) -> Iterator[tuple[Any, Any]]:
         """The keys and results of the tasks that have ended, waiting up to `timeout` for one."""
@@ -105,7 +105,7 @@ class Workers:
         self._stop_reader.close()
         self._stop_writer.close()
 
-    def _start(self, key: Any, task: _Task, deaths: int) -> None:
+    def _start(self, key: Any, task: _PickledCall, deaths: int) -> None:
         executor = self._executor or (self._idle.pop() if self._idle else self._new_pool())
         try:
             self._running[executor.submit(task)] = _Running(key, task, executor, deaths)

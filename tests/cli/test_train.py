@@ -7,7 +7,7 @@ import torch
 from matplotlib.image import imread
 
 from pg_plugins import ALGORITHMS, PPO
-from pg_plugins.runs import interrupts, recorder
+from pg_plugins.runs import callback, interrupts
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.yaml_data import read_yaml
 from tests.cli.helpers import TINY, Countdown, contents, log_column, logged_steps, weights
@@ -79,7 +79,7 @@ def test_tuple_observations_train_in_several_envs(cli):
 
 
 def test_a_long_log_is_thinned_and_ends_at_the_last_update(cli, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_LOG_ROWS", 2)
+    monkeypatch.setattr(callback, "MAX_LOG_ROWS", 2)
     cli(*COUNTDOWN)
     assert logged_steps(RUN) == [64, 128]
 
@@ -156,7 +156,7 @@ def test_an_interrupt_before_any_update_leaves_nothing(cli, monkeypatch):
 
 @pytest.mark.parametrize(("echo_seconds", "kept"), [(1e9, 64), (-1, 32)])
 def test_a_second_signal_stops_at_once_unless_it_is_an_echo(cli, monkeypatch, echo_seconds, kept):
-    monkeypatch.setattr(recorder, "CHECKPOINT_SECONDS", 1e9)
+    monkeypatch.setattr(callback, "CHECKPOINT_SECONDS", 1e9)
     monkeypatch.setattr(interrupts, "ECHO_SECONDS", echo_seconds)
     handler = signal.getsignal(signal.SIGINT)
     at_step(monkeypatch, 80, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
@@ -178,7 +178,7 @@ def test_a_resumed_run_continues_the_schedule_and_drops_undone_rows(cli, monkeyp
     def fail():
         raise OSError("the simulator is gone")
 
-    monkeypatch.setattr(recorder, "CHECKPOINT_SECONDS", 1e9)
+    monkeypatch.setattr(callback, "CHECKPOINT_SECONDS", 1e9)
     command = [*COUNTDOWN, "--set", "learning_rate={start: 4e-3, end: 0}"]
     at_step(monkeypatch, 100, fail)
     assert "the simulator is gone" in cli(*command, status=1).err

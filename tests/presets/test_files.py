@@ -14,7 +14,7 @@ from pg_plugins import preset
 from pg_plugins.presets.catalog import FOLDER, file_of
 from pg_plugins.runs.settings import read_config, read_settings
 from pg_plugins.tuning.parameters import setting_of
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.space import SearchSpace
 
 STUDIES = Path(__file__).parents[2] / "tuning"
@@ -36,7 +36,7 @@ def test_every_preset_is_found_and_builds(name):
 def test_a_preset_is_a_point_of_its_studys_space(name):
     data = FILES[name]
     if "env" in data:
-        plan = Plan.from_settings(read_settings(STUDIES / f"{name}.yaml"))
+        plan = StudyPlan.from_settings(read_settings(STUDIES / f"{name}.yaml"))
         space = SearchSpace(plan.settings, plan.space, gym.make(plan.settings.env))
         assert file_of(data["algo"], data["env"]).stem == name
     else:
@@ -51,6 +51,6 @@ def test_a_preset_is_a_point_of_its_studys_space(name):
 
 
 def test_no_study_comes_near_the_held_out_seeds():
-    plans = [Plan.from_settings(read_settings(file)) for file in STUDIES.glob("*.yaml")]
+    plans = [StudyPlan.from_settings(read_settings(file)) for file in STUDIES.glob("*.yaml")]
     first = min(min(plan.run_seeds("search")) for plan in plans)
     assert max(held_out_seeds(101)) < first

@@ -8,7 +8,7 @@ import optuna
 from pg_plugins import A2C
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import PruningCallback, tune
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from tests.envs.toys import Pool
 from tests.tuning.toys import TINY, Bandit, search
 
@@ -40,7 +40,9 @@ class Narrow(Bandit):
 
 
 def test_every_seed_of_a_study_fits_a_signed_32_bit_int(tmp_path):
-    plan = Plan(Settings("a2c", "", seed=292), seeds=1000, finalist_seeds=1000, test_seeds=1000)
+    plan = StudyPlan(
+        Settings("a2c", "", seed=292), seeds=1000, finalist_seeds=1000, test_seeds=1000
+    )
     assert max(plan.wide_seeds("test")) >= 2**31
     seeds = sorted(seed for stage in ("search", "final", "test") for seed in plan.run_seeds(stage))
     assert seeds[-1] + 2**15 <= 2**31
@@ -50,7 +52,7 @@ def test_every_seed_of_a_study_fits_a_signed_32_bit_int(tmp_path):
 
 def test_a_stored_study_keeps_the_wide_seeds_of_its_finished_runs(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "run_seeds", Plan.wide_seeds)
+        patch.setattr(StudyPlan, "run_seeds", StudyPlan.wide_seeds)
         stored = tune("a2c", Bandit, out=tmp_path, progress=False, **LATE)
     runs = stored.study.user_attrs
     resumed = tune("a2c", Bandit, out=tmp_path, progress=False, **LATE)

@@ -7,7 +7,7 @@ from optuna import pruners
 
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import PruningCallback
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.pruning import earliest_pruning
 from tests.tuning.toys import Bandit
 
@@ -55,7 +55,7 @@ def test_the_earliest_pruning_is_where_optuna_stops_a_hopeless_trial(make):
 
 
 def plan(**keys):
-    return Plan.from_settings(Settings.from_data({"algo": "a2c", "env": ""} | keys))
+    return StudyPlan.from_settings(Settings.from_data({"algo": "a2c", "env": ""} | keys))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pg_plugins import PPO
 from pg_plugins.cli import main
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import session, tune
-from pg_plugins.tuning.plan import EVALUATION_OFFSET, Plan
+from pg_plugins.tuning.plan import EVALUATION_OFFSET, StudyPlan
 from pg_plugins.tuning.zoo import zoo_config
 from tests.tuning.toys import TINY, Bandit, counted, load
 
@@ -128,7 +128,7 @@ def test_the_defaults_reach_the_finals_though_their_trial_was_pruned(tmp_path, m
 
 def test_each_stage_is_scored_on_its_own_seeds_and_text_stays_text(tmp_path):
     keys = TINY | {"trials": 1, "finalist_seeds": 2, "test_seeds": 5}
-    plan = Plan.from_settings(Settings.from_data({"algo": "a2c", "env": ""} | keys))
+    plan = StudyPlan.from_settings(Settings.from_data({"algo": "a2c", "env": ""} | keys))
     pay = {"search": [100], "final": [10, 20], "test": [1, 2, 3, 7, math.nan]}
     by_seed = {
         seed + EVALUATION_OFFSET: value

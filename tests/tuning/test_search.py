@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import RunFailed
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from tests.tuning.toys import Bandit, counted, in_run, load, search, states
 
 
@@ -127,7 +127,7 @@ def test_a_diverged_trial_is_recorded_and_the_study_goes_on(tmp_path, part, step
                 return observation, math.nan, *rest
             return observation, reward, *rest
 
-    [training_seed] = Plan(Settings("a2c", "", seed=0), seeds=1).run_seeds("search")
+    [training_seed] = StudyPlan(Settings("a2c", "", seed=0), seeds=1).run_seeds("search")
     study = search(tmp_path, BlowsUpOnce, trials=2)
     assert states(study) == ["PRUNED", "COMPLETE"]
     assert "NaN or infinit" in study.trials[0].user_attrs["diverged"]

@@ -15,7 +15,7 @@ from pg_plugins.runs.settings import Settings, read_settings
 from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.tuning import search_space
 from pg_plugins.tuning.envs import Envs
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.tasks import Tasks
 from tests.cli.helpers import Crane, Gates
 from tests.tuning.toys import Bandit
@@ -30,7 +30,7 @@ def draws(space, count):
 
 
 def plan(**keys):
-    return Plan.from_settings(Settings.from_data({"algo": "ppo", "env": "CartPole-v1"} | keys))
+    return StudyPlan.from_settings(Settings.from_data({"algo": "ppo", "env": "CartPole-v1"} | keys))
 
 
 @pytest.mark.parametrize("algo", pg_plugins.ALGORITHMS)
@@ -193,7 +193,7 @@ def test_no_two_runs_share_an_envs_seed():
 
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
 def test_the_ready_studies_are_valid(path):
-    given = Plan.from_settings(read_settings(path))
+    given = StudyPlan.from_settings(read_settings(path))
     space, env = Tasks(given, Envs(given.settings, None), None).inspect()
     assert env == given.settings.env
     assert space.default_params.keys() == space.distributions.keys()

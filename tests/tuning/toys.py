@@ -9,7 +9,7 @@ import optuna
 from optuna.trial import TrialState
 
 from pg_plugins.runs.settings import Settings
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.session import Session
 
 TINY = {
@@ -61,7 +61,7 @@ def kill_this_process():
 def search(out, factory=Bandit, workers=1, storage=None, name="pg-plugins", executor=None, **keys):
     """A study's search alone, without its finals and its report."""
     data = {"algo": "a2c", "env": "TuningBandit-v0"} | TINY | keys
-    plan = Plan.from_settings(Settings.from_data(data))
+    plan = StudyPlan.from_settings(Settings.from_data(data))
     session = Session(plan, Path(out), workers, storage, name, factory, executor, progress=False)
     with session.searched() as (study, _):
         return study

@@ -1,7 +1,7 @@
 """Which of the running program's classes and functions a file may name, and for what.
 
-Restoring an instance runs no constructor. A bare class is the greater power: `load` goes on to
-call it with arguments from the file, so fewer classes may be referred to than restored.
+Restoring an instance runs no constructor. Naming a class is riskier, because `load` may call it
+with arguments from the file. So fewer classes may be named than may have instances restored.
 """
 
 import sys
@@ -112,7 +112,7 @@ def find_by_value(name: Name, tracker_id: str) -> Any:
 
 
 def referable(found: Any) -> Any:
-    """`found`, if the model may be left holding it and call it later."""
+    """Return `found` if it is safe for the model to call later, or else raise `Untrusted`."""
     if isinstance(found, torch.dtype) or any(found is function for function in _FUNCTIONS):
         return found
     if _is_vetted(found):
@@ -125,7 +125,7 @@ def referable(found: Any) -> Any:
 
 
 def restorable(found: Any) -> Any:
-    """`found`, if an instance of it may be given attributes from the file."""
+    """Return `found` if a file may set the attributes of an instance, or else raise."""
     if _is_vetted(found) and (
         issubclass(found, _RESTORED)
         or _is_record(found)
@@ -145,7 +145,7 @@ def _is_record(cls: type) -> bool:
 
 
 def _is_plain(cls: type) -> bool:
-    """Whether the class is the program's throughout, and making an instance runs none of it.
+    """Whether the class and its bases are the user's, and restoring an instance runs no code.
 
     One that can be called may be a schedule, which is allowed to restore its own state.
     """

@@ -60,7 +60,7 @@ def read(file: BinaryIO) -> dict[str, bytes]:
 
 
 def unpack(file: BinaryIO, max_members: int) -> dict[str, bytes]:
-    """Every member of a zip file that is no bomb."""
+    """Every member of a zip file, after checking that it does not unpack to a huge size."""
     limit = min(MAX_BYTES, max(ALWAYS_UNPACKED_BYTES, MAX_COMPRESSION * file.seek(0, io.SEEK_END)))
     with zipfile.ZipFile(file) as archive:
         infos = archive.infolist()
@@ -87,7 +87,7 @@ def entries(members: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def count_values(text: bytes) -> int:
-    """At least as many as this JSON holds."""
+    """An upper bound on the number of values in this JSON text."""
     return sum(map(text.count, b",[{"))
 
 

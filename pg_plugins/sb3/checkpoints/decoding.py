@@ -15,20 +15,20 @@ def decode(cls: Any, saved: dict[str, Any], trust: bool, file_size: int) -> dict
     """The attributes for a model of class `cls`."""
     unpickler, data, needed = Unpickler(file_size), dict(saved), entries.needed(cls)
     sizes = {key: sum(map(len, entries.pickles(entry))) for key, entry in saved.items()}
-    # In this order, a vast stray cannot use up the limits before the model's own state is read.
+    # Needed and small entries go first, so that a huge optional one cannot use up the limits.
     for key in sorted(saved, key=lambda key: (key not in needed, key[:1] != "_", sizes[key])):
         pickles = entries.pickles(saved[key])
-        # Every save notes a pickle's type, so an entry that lacks it is damaged and not excused.
-        stray = key not in needed and (not pickles or entries.TYPE in saved[key])
+        # A saved pickle always has a type. An entry without one is damaged, which is an error.
+        optional = key not in needed and (not pickles or entries.TYPE in saved[key])
         try:
             if len(pickles) > 1 or (pickles and key in cls._schedules):
                 data[key] = _schedule(unpickler, key, pickles, trust)
             elif pickles:
-                data[key] = _value(unpickler, key, b64decode(pickles[0]), trust, stray)
+                data[key] = _value(unpickler, key, b64decode(pickles[0]), trust, optional)
             if not trust:
                 _check_role(cls, key, data[key])
         except Exception as error:
-            if not stray:
+            if not optional:
                 raise ValueError(entries.explanation(key, error)) from error
             del data[key]
             entries.warn(f"An attribute was not loaded: {entries.explanation(key, error)}")
@@ -53,16 +53,16 @@ def _schedule(unpickler: Unpickler, key: str, pickles: list[str], trust: bool) -
             except Exception as error:
                 errors.append(error)
                 continue
-            # An object that ignores the progress is steered from outside, which samples cannot be.
+            # Refuse constant samples: the original was probably an object that other code changes.
             if index == 0 or not schedules.is_flat(schedule):
                 return schedule
     return _unavailable(key, errors[0])
 
 
-def _value(unpickler: Unpickler, key: str, pickled: bytes, trust: bool, stray: bool) -> Any:
+def _value(unpickler: Unpickler, key: str, pickled: bytes, trust: bool, optional: bool) -> Any:
     if trust and not (key in entries.SPACES and b"gym.spaces" in pickled):
         return pickle.loads(pickled)
-    with unpickler.leaving_out(stray) as errors:
+    with unpickler.leaving_out(optional) as errors:
         if entries.takes_functions(key):
             value = unpickler.with_functions(pickled, partial(_unavailable, key))
         else:

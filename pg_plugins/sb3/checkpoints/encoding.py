@@ -30,7 +30,7 @@ def encode(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
             elif key in cls._schedules or schedules.unwrapped(value) is not value:
                 data[key] = _schedule_entry(key, value, key in needed)
             else:
-                data[key] = (_needed_entry if key in needed else _stray_entry)(key, value)
+                data[key] = (_needed_entry if key in needed else _optional_entry)(key, value)
         except Exception as error:
             raise TypeError(
                 f"Cannot save the attribute {key!r}: {error}. Leave it out with exclude=[{key!r}]."
@@ -64,7 +64,7 @@ def _needed_entry(key: str, value: Any) -> dict[str, Any]:
     return _entry(key, value, pickled)
 
 
-def _stray_entry(key: str, value: Any) -> dict[str, Any]:
+def _optional_entry(key: str, value: Any) -> dict[str, Any]:
     pickler = Pickler(lenient=True)
     pickled = pickler.dumps(value)
     if pickler.left_out:
@@ -73,7 +73,7 @@ def _stray_entry(key: str, value: Any) -> dict[str, Any]:
 
 
 def _schedule_entry(key: str, value: Any, is_setting: bool) -> dict[str, Any]:
-    """Samples if the schedule has no state, and the schedule itself unless they say it all."""
+    """Store samples of a schedule without state. Unless it is a function, pickle it as well."""
     data = schedules.as_data(value)
     entry = _entry(key, data, _LEFT_OUT if data is None else Pickler().dumps(data))
     entry.setdefault(PICKLE, as_text(_LEFT_OUT))

@@ -1,7 +1,7 @@
 """How an attribute of a model is laid out as an entry of the file's `data`.
 
 An entry is plain JSON, or a dict with a pickle in it. One that the model is built from must load
-whole. Any other is a stray, and what cannot be loaded of it is left out with a warning.
+whole. Any other is optional, and what cannot be loaded of it is left out with a warning.
 """
 
 import base64
@@ -27,7 +27,7 @@ def needed(cls: type) -> set[str]:
 
 
 def takes_functions(key: str) -> bool:
-    """Classes are called while loading, so the file may not pick functions in their place."""
+    """Whether the entry may hold functions. One that `load` calls as a class may not."""
     return key not in SB3_PARTS and not key.endswith("_class")
 
 

@@ -60,7 +60,7 @@ class Parser:
     """Parses pickles, which share one budget of values."""
 
     def __init__(self, file_size: int = 0) -> None:
-        # A byte of an honest pickle costs at most two: once as it is read, once as it is measured.
+        # A byte of a normal pickle counts at most twice: when it is read and when it is measured.
         self._limit = self._budget = MAX_VALUES + 2 * file_size
 
     def parse(self, stream: BinaryIO) -> Any:
@@ -79,7 +79,7 @@ class Parser:
         return value
 
     def _measure(self, value: Any, sizes: dict[Node, int | None], depth: int) -> None:
-        """Charge for a shared value at each use, as hashing or printing it would."""
+        """Count values against the budget. A shared one counts at each use, as in hashing."""
         if depth > MAX_DEPTH:
             raise ValueError(f"a pickle is nested deeper than the limit of {MAX_DEPTH}")
         if not isinstance(value, Node):

@@ -46,7 +46,7 @@ def _samples(schedule: Callable[[float], float]) -> dict[float, float]:
         if middle in (left, right) or right - left < _NARROWEST:
             continue
         allowed = floor + _TOLERANCE * min(abs(start), abs(end))
-        # The middle alone would take an even number of stairs for a slope.
+        # Test two points: at the middle alone, an even number of stairs looks like a slope.
         for share in (0.5, 0.381966):
             value = _value(schedule, left + share * (right - left))
             if abs(value - start - share * (end - start)) > allowed:
@@ -57,7 +57,7 @@ def _samples(schedule: Callable[[float], float]) -> dict[float, float]:
 
 
 def _value(schedule: Callable[[float], float], progress: float) -> float:
-    """NaN where the schedule is undefined, as 1 / p is at 0: that is no reason to lose a model."""
+    """The value, or NaN where it is undefined (as 1 / p is at 0), so that saving succeeds."""
     try:
         return float(schedule(progress))
     except ArithmeticError, ValueError:

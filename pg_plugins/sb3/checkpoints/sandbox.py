@@ -41,13 +41,13 @@ class Sandbox:
     def __init__(self) -> None:
         self._copies: list[tuple[Any, bytes]] = []
         self.shared: dict[int, Any] = {}
-        self.builtins = vars(builtins) | dict.fromkeys(_WITH_EFFECTS, _Absent())
+        self.builtins = vars(builtins) | dict.fromkeys(_WITH_EFFECTS, _Forbidden())
         self.builtins["print"] = lambda *args, **kwargs: None
         copy_once = cache(self.copy)
         self.builtins["__import__"] = lambda *args: copy_once(_imported(*args))
 
     def copy(self, value: Any) -> Any:
-        copied = _Loader(io.BytesIO(self._dump(value)), self).load()
+        copied = _CopyUnpickler(io.BytesIO(self._dump(value)), self).load()
         self._dump(copied)  # The first pickling leaves a cache on classes.
         self._copies.append((copied, self._dump(copied)))
         return copied
@@ -57,18 +57,18 @@ class Sandbox:
 
     def _dump(self, value: Any) -> bytes:
         stream = io.BytesIO()
-        _Dumper(stream, self).dump(value)
+        _CopyPickler(stream, self).dump(value)
         return stream.getvalue()
 
 
-class _Absent:
+class _Forbidden:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise OutOfBounds
 
     __getattr__ = __setattr__ = __call__ = __bool__ = __eq__ = _refuse
 
 
-class _Module:
+class _ModuleCopy:
     """Copies a module's attributes as they are asked for."""
 
     def __init__(self, module: ModuleType, sandbox: Sandbox) -> None:
@@ -82,9 +82,9 @@ class _Module:
         raise OutOfBounds
 
 
-class _Dumper(cloudpickle.Pickler):
+class _CopyPickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, sandbox: Sandbox) -> None:
-        super().__init__(stream, protocol=4)  # The next one would lend out arrays' own memory.
+        super().__init__(stream, protocol=4)  # Protocol 5 may share the memory of arrays.
         self._sandbox = sandbox
 
     def persistent_id(self, value: Any) -> tuple[str, int] | None:
@@ -111,7 +111,7 @@ class _Dumper(cloudpickle.Pickler):
         return _blank_function, (value.__code__, scope), state, None, None, _fill_function
 
 
-class _Loader(pickle.Unpickler):
+class _CopyUnpickler(pickle.Unpickler):
     def __init__(self, stream: io.BytesIO, sandbox: Sandbox) -> None:
         super().__init__(stream)
         self._sandbox = sandbox
@@ -119,8 +119,8 @@ class _Loader(pickle.Unpickler):
     def persistent_load(self, reference: tuple[str, int]) -> Any:
         treatment, value = reference[0], self._sandbox.shared[reference[1]]
         if treatment == "module":
-            return _Module(value, self._sandbox)
-        return value if treatment == "shared" else _Absent()
+            return _ModuleCopy(value, self._sandbox)
+        return value if treatment == "shared" else _Forbidden()
 
 
 def _treatment(value: Any) -> str | None:
@@ -128,7 +128,7 @@ def _treatment(value: Any) -> str | None:
     kind = type(value)
     if kind in (str, int, float, tuple, list, dict):
         return None
-    if kind in (_Absent, _Module, CodeType) or isinstance(kind, EnumType):
+    if kind in (_Forbidden, _ModuleCopy, CodeType) or isinstance(kind, EnumType):
         return "shared"
     if issubclass(kind, ModuleType):
         return "absent" if _is_out_of_bounds(value.__name__) else "module"

@@ -1,4 +1,4 @@
-"""Schedules as data, and how a model is built without calling the others."""
+"""Turns schedules into data, and keeps `load` from calling those that may have state."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ class Unavailable:
         raise RuntimeError(self.message)
 
 
-class _Resting:
+class _SkippedWhileBuilding:
     def __init__(self, schedule: Callable[[float], float]) -> None:
         self.schedule = schedule
 
@@ -42,14 +42,14 @@ class _Resting:
 
 def resting(schedule: Any) -> Any:
     """Wrap a schedule that may have state, so that building a model does not call it."""
-    return schedule if is_data(schedule) else _Resting(schedule)
+    return schedule if is_data(schedule) else _SkippedWhileBuilding(schedule)
 
 
 def woken(schedule: Any) -> Any:
     """Undo `resting`, also where the model has since put the result in a `FloatSchedule`."""
-    if type(schedule) is FloatSchedule and type(schedule.value_schedule) is _Resting:
+    if type(schedule) is FloatSchedule and type(schedule.value_schedule) is _SkippedWhileBuilding:
         schedule.value_schedule = unwrapped(schedule.value_schedule.schedule)
-    return schedule.schedule if type(schedule) is _Resting else schedule
+    return schedule.schedule if type(schedule) is _SkippedWhileBuilding else schedule
 
 
 @contextmanager

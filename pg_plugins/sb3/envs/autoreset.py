@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 
 def autoreset_mode(env: VectorEnv) -> tuple[AutoresetMode, bool]:
-    """Return the env's mode, and whether the env itself vouches for it."""
+    """Return the env's mode, and whether it is certain, and not read from shared metadata."""
     listed = _listed(env)
     if isinstance(env, VectorWrapper):
         # Only a wrapper that changes the mode has anything to add.
@@ -23,7 +23,7 @@ def autoreset_mode(env: VectorEnv) -> tuple[AutoresetMode, bool]:
         if isinstance(value, AutoresetMode):
             return value, True
     if env.metadata is VectorEnv.metadata and listed is AutoresetMode.SAME_STEP:
-        return AutoresetMode.NEXT_STEP, False  # A same-step env soon shows itself.
+        return AutoresetMode.NEXT_STEP, False  # Corrected if "final_obs" ever appears.
     return listed, False
 
 

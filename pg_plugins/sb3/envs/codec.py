@@ -56,7 +56,7 @@ class SpaceCodec:
 
 
 class _Part:
-    """The array at ``path`` in an observation. All that the spaces decide is decided once."""
+    """Encodes the array at ``path`` in an observation. It inspects the spaces only once."""
 
     def __init__(self, space: Any, path: tuple[Any, ...]) -> None:
         self._route = []

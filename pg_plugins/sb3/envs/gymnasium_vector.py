@@ -44,7 +44,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
         if self._mode is AutoresetMode.NEXT_STEP and not _can_reset_early(env):
             self.reset_steps = self.awaiting_reset = np.zeros(self.num_envs, dtype=bool)
         self.steps_on_device = self._mode is not AutoresetMode.DISABLED
-        # A Monitor below knows best when an episode ends: losing a life may end none.
+        # Prefer an inner Monitor's episode statistics: `done` may only mean a lost life.
         self._monitored = self.has_attr("get_episode_rewards")
         if self._mode is AutoresetMode.SAME_STEP:
             protect_same_step_resets(env)
@@ -67,7 +67,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         actions: Any = self._actions
-        if is_composite(space := self.action_space):  # one for each env, where it takes a batch
+        if is_composite(space := self.action_space):  # Turn a list of actions into one batch.
             empty: Any = create_empty_array(space, self.num_envs)
             actions = concatenate(space, actions, empty)
         else:  # Some wrappers write into the actions, which the rollout has yet to store.
@@ -238,7 +238,7 @@ def _can_reset_early(env: VectorEnv) -> bool:
 
 
 def _spread(info: Any, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Deal a vector env's info, in which ``_key`` says who has ``key``, out into ``infos``."""
+    """Split a vector env's info into ``infos``. Its ``_key`` marks the envs that have ``key``."""
     if isinstance(info, list):
         return [mine | theirs for mine, theirs in zip(infos, info, strict=True)]
     for key, values in info.items():

@@ -61,7 +61,7 @@ def _protect_each(venv: DummyVecEnv) -> None:
 
 
 def _reduce(venv: Any, protocol: Any) -> tuple[Any, ...]:
-    """A copy gets a quick step of its own. A shallow one would otherwise step the original."""
+    """Give a copy of the env its own quick step, which would otherwise step the original."""
     make, arguments, *rest = venv.__class__.__reduce_ex__(venv, protocol)
     if rest and isinstance(rest[0], dict):
         rest[0] = {name: x for name, x in rest[0].items() if not _is_ours(x)}

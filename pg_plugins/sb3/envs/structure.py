@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
 def is_composite(space: spaces.Space) -> bool:
@@ -24,7 +24,7 @@ def children(space: spaces.Space) -> dict[Any, spaces.Space]:
     return space.spaces if isinstance(space, spaces.Dict) else {}
 
 
-def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(space: spaces.Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Each space inside `space` that holds no other, in order, with the keys that lead to it."""
     if not is_composite(space):
         yield path, space

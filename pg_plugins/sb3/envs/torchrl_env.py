@@ -39,7 +39,7 @@ class TorchRLVecEnv(BatchedVecEnv):
 
     Several actions make a Dict. An ``"action_mask"`` entry is the env's ``action_masks()``.
 
-    An env that resets itself loses each episode's final observation. The one before stands in.
+    An env that resets itself loses each episode's final observation. The previous one is used.
     """
 
     def __init__(self, env: EnvBase) -> None:

@@ -14,7 +14,7 @@ from pg_plugins.sb3.envs.batched import map_arrays
 def self_resetting(env: EnvBase) -> np.ndarray:
     """Which envs of the batch were made with ``auto_reset=True``.
 
-    They may live in other processes, so this reads their texts, which name their transforms.
+    They may live in other processes, so this reads their reprs, which name their transforms.
     """
     base = env
     while isinstance(base, TransformedEnv):

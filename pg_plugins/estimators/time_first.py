@@ -1,4 +1,4 @@
-"""A tensordict as the functions of `pg_plugins.functional.returns` want it."""
+"""A view of a tensordict in the layout that `pg_plugins.functional.returns` takes."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from pg_plugins.functional.shapes import require_same_shape
 
 
-class Rollout:
+class TimeFirstView:
     """Reads a tensordict's entries with time first, shapes checked and padding set to zero."""
 
     def __init__(self, data: TensorDictBase, keys: Any, time_dim: int) -> None:
@@ -24,7 +24,7 @@ class Rollout:
         if data.get(("next", keys.terminated), None) is not None:
             self.terminated = self.read(("next", keys.terminated))
         if self.mask is not None:
-            # Padding truncates the episode before it, and is no part of the one after it.
+            # Count padding and the step before it as done, so that no sum runs across padding.
             followed = torch.cat([self.mask[1:], self.mask[-1:]])
             self.done = self.done | ~(self.mask & followed)
 

@@ -1,4 +1,4 @@
-"""The callback that logs, checkpoints and shows a run, all between updates."""
+"""The callback that logs, checkpoints and shows the progress of a run between updates."""
 
 import math
 import time
@@ -17,8 +17,8 @@ CHECKPOINT_SECONDS = 10.0
 MAX_LOG_ROWS = 2000
 
 
-class Recorder(BaseCallback):
-    """Use with `log_interval=None`: SB3 logs before an update, so its rows lag one behind."""
+class RunCallback(BaseCallback):
+    """Logs after each update. Pass `log_interval=None`, since SB3 would log before it."""
 
     passive = True
 
@@ -34,7 +34,7 @@ class Recorder(BaseCallback):
         super().__init__()
         self._folder, self._settings, self._log = folder, settings, log
         self._command, self._bar, self._stop = command, bar, stop
-        self._updated_step = 0  # Where the latest finished update left the model.
+        self._updated_step = 0  # `num_timesteps` after the latest finished update.
         self._saved_step = 0
         self._saved_time = -math.inf  # The first update is saved, so a bad folder shows early.
         self._rollout_ended = False
@@ -56,7 +56,7 @@ class Recorder(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._record_update()
-        self.model.num_timesteps = self._updated_step  # A cut rollout taught the model nothing.
+        self.model.num_timesteps = self._updated_step  # Leave out an unfinished rollout.
         self._checkpoint()
 
     def _record_update(self) -> None:
@@ -72,7 +72,7 @@ class Recorder(BaseCallback):
         self._bar.update(min(step, total) - previous)
 
     def _checkpoint(self) -> None:
-        """The model goes last: whenever a kill comes, its settings and its rows are there."""
+        """Save the model last, so that a saved model always has its settings and its log."""
         if self._updated_step == self._saved_step:
             return
         if not self._folder.settings.exists():
