@@ -38,8 +38,17 @@ def tiny(workload):
 )
 def test_a_training_row_has_every_side(workload):
     result = training.measure(tiny(replace(workload, flops=False)), QUICK)
-    assert list(result.figures["per_second"]) == [US, "SB3", ENV]
-    assert result.met in (True, False)
+    speeds = result.figures["per_second"]
+    assert list(speeds) == [US, "SB3", ENV]
+    assert min(speeds.values()) > 0
+    assert result.figures["ratio"] == speeds[US] / speeds["SB3"]
+    assert result.met is not None
+    assert result.met == training.judged(workload, speeds)[2]
+
+
+@pytest.mark.parametrize(("target", "met"), [(1e-9, True), (1e9, False)])
+def test_a_training_row_is_judged_by_its_target(target, met):
+    assert training.measure(tiny(Workload("A2C", CARTPOLE, target=target)), QUICK).met is met
 
 
 @pytest.mark.parametrize("library", [US, "SB3"])

@@ -82,7 +82,7 @@ def test_a_run_that_kills_every_worker_stops_the_study(tmp_path):
 def test_a_stopped_command_carries_on(tmp_path, monkeypatch, in_process, number, left, next_out):
     if next_out == ".":  # In the same folder, it must not wait for the heartbeats to go stale.
         monkeypatch.setattr("optuna.storages.fail_stale_trials", lambda study: None)
-    keys = {"trials": 4, "storage": f"sqlite:///{tmp_path}/study.db"}
+    keys = {"trials": 4, "pruner": "none", "storage": f"sqlite:///{tmp_path}/study.db"}
     command = partial(search, factory=hangs_in_run(3, tmp_path), **keys)
     process = in_process(partial(command, tmp_path))
     worker = hung_worker(tmp_path)
