@@ -1,7 +1,6 @@
 """Generalized advantage estimation."""
 
-from typing import Any
-
+import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
@@ -25,9 +24,17 @@ class GAE(Estimator):
         gamma: float | Tensor,
         lmbda: float | Tensor,
         value_network: TensorDictModuleBase | None,
-        **options: Any,
+        differentiable: bool = False,
+        time_dim: int | None = None,
+        device: torch.device | None = None,
     ) -> None:
-        super().__init__(gamma=gamma, value_network=value_network, **options)
+        super().__init__(
+            gamma=gamma,
+            value_network=value_network,
+            differentiable=differentiable,
+            time_dim=time_dim,
+            device=device,
+        )
         self._register_fraction("lmbda", lmbda)
 
     def _advantage_and_target(self, rollout: TimeFirstView) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -25,8 +26,8 @@ from tests.checkpoints.models import (
 
 OLD = FIXTURES / "sb3"
 SCHEDULES = json.loads((FIXTURES / "schedules.json").read_text())
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*Stable-Baselines3 no longer")
+# The files whose networks `load` must change, and what it says of that.
+WARNINGS = {"all_shared": "shared layers", "shared": "shared layers", "sde_net": "sde_net_arch"}
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,9 @@ def load(name, **settings):
         {key: np.array(x[key]) for key in x} if isinstance(x, dict) else np.array(x)
         for x in record["observations"]
     ]
-    return algorithm.load(OLD / f"{name}.zip", env, **settings), record
+    warning = WARNINGS.get(name.partition("-")[0])
+    with pytest.warns(UserWarning, match=warning) if warning else nullcontext():
+        return algorithm.load(OLD / f"{name}.zip", env, **settings), record
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in OLD.glob("*.zip")))
@@ -61,7 +64,6 @@ def test_it_predicts_the_same_and_trains_on(name):
     assert outputs(reloaded(model), observations) == trained
 
 
-@pytest.mark.filterwarnings("ignore:numpy.core")
 @pytest.mark.parametrize("trust", [False, True])
 def test_the_zoos_linear_schedules_are_exact(trust):
     model, _ = load("zoo-1.0", trust=trust)
@@ -75,8 +77,7 @@ def test_a_constant_clip_range_stays_constant():
 
 
 def test_shared_layers_go_to_both_networks_with_their_moments():
-    with pytest.warns(UserWarning, match="shared layers"):
-        model, record = load("shared-1.1.0")
+    model, record = load("shared-1.1.0")
     assert model.policy.net_arch == {"pi": [6, 4], "vf": [6, 5]}
     state, moments = model.policy.optimizer.state, record["moments"]
     for network in ("policy_net", "value_net"):
@@ -94,7 +95,8 @@ def test_the_old_form_of_net_arch_can_be_passed_again():
 def test_set_parameters_takes_an_old_file():
     loaded, record = load("shared-1.1.0")
     model = tiny(PPO, Noise("shared"), policy_kwargs=loaded.policy_kwargs)
-    model.set_parameters(OLD / "shared-1.1.0.zip")
+    with pytest.warns(UserWarning, match="shared layers"):
+        model.set_parameters(OLD / "shared-1.1.0.zip")
     assert outputs(model, record["observations"]) == pytest.approx(record["outputs"], abs=1e-6)
 
 

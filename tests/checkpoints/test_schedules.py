@@ -103,7 +103,6 @@ def test_reading_values_and_using_libraries_is_not_state(schedule):
     assert as_data(schedule)(0.5) == 0.25
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("schedule", [lambda p: 0.125 / p, lambda p: p**0.5, np.sqrt, math.sqrt])
 def test_a_schedule_need_not_be_defined_everywhere(schedule):
     assert reloaded(tiny(learning_rate=schedule)).lr_schedule(0.25) == 0.5

@@ -128,7 +128,6 @@ def test_training_asks_for_a_function_with_state(cls, name):
     assert getattr(cls.load(file, trust=True), name)(0.5) == getattr(model, name)(0.5)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("cls", "name"), SETTINGS)
 def test_an_object_loads_as_itself_and_resumes_exactly(cls, name):
     model = tiny(cls, **{name: parts.Halving()}).learn(8)

@@ -68,7 +68,6 @@ DATA = {
 }
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", DATA)
 def test_data_comes_back_from_attributes_and_from_settings(name):
     arguments = {"features_extractor_class": parts.Extractor}

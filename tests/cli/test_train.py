@@ -120,7 +120,6 @@ def test_someone_elses_file_is_left_alone(cli, name):
         (["--set", "policy=Mlp"], "Mlp"),
         (["--set", "policy_kwargs.layers=2"], "layers"),
         (["--set", "env_kwargs.gravity=2"], "gravity"),
-        (["--set", "env_kwargs.reward=.nan"], "reward"),
         (["--set", "gamma=1.5"], "gamma"),
     ],
 )
@@ -129,6 +128,12 @@ def test_a_mistake_gets_one_line_and_leaves_no_folder(cli, arguments, message):
     assert last_line.startswith("pg-plugins: error: ")
     assert message in last_line
     assert not list(Path().iterdir())
+
+
+def test_a_reward_of_nan_gets_one_line_too(cli):
+    arguments = ["--set", "env_kwargs.reward=.nan"]
+    with pytest.warns(UserWarning, match="The reward is a NaN"):  # from Gymnasium's env checker
+        test_a_mistake_gets_one_line_and_leaves_no_folder(cli, arguments, "reward")
 
 
 def test_an_interrupt_keeps_exactly_the_finished_updates(cli, monkeypatch):

@@ -73,6 +73,7 @@ def test_a_model_trains_predicts_and_reloads_in_the_envs_own_spaces(algorithm, c
     observations, actions = CASES[case]
     env = Sampler(observations, actions)
     model = build(algorithm, env, trace=algorithm is PPO).learn(12)
+    assert len(env.actions) >= 12
     assert all(action in actions for action in env.actions)
     assert np.isfinite(model.policy.parameters_to_vector()).all()
 

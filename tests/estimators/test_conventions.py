@@ -170,7 +170,6 @@ def test_an_lstm_critic_remembers_its_own_episode(whole_sequences):
     assert_close(make(critic)(data)["advantage"], make()(expected)["advantage"])
 
 
-@pytest.mark.filterwarnings("ignore:split_trajs", "ignore:The env passed to Collector")
 def test_with_a_native_collector_actor_critic_and_loss():
     actor = ProbabilisticActor(
         TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"]),
@@ -180,7 +179,9 @@ def test_with_a_native_collector_actor_critic_and_loss():
     )
     env, critic = GymEnv("CartPole-v1"), ValueOperator(nn.Linear(4, 1))
     env.set_seed(0)
-    collector = Collector(env, actor, frames_per_batch=90, total_frames=90, split_trajs=True)
+    options = {"split_trajs": True, "auto_register_policy_transforms": True}
+    with pytest.warns(UserWarning, match="split_trajs=True produces"):
+        collector = Collector(env, actor, frames_per_batch=90, total_frames=90, **options)
     (data,) = collector
     collector.shutdown()
     lengths = data[MASK].sum(1)

@@ -197,7 +197,10 @@ def test_a_loop_around_torchrls_collector_learns(method):
     step = GradientStep(loss, torch.optim.Adam(loss.parameters(), lr=0.1))
     step = step if method == "ppo" else TrustRegionStep(loss, max_kl=0.2, cg_damping=0.01)
     env.set_seed(0)
-    collector, rewards = Collector(env, actor, frames_per_batch=50, total_frames=750), []
+    collector = Collector(
+        env, actor, frames_per_batch=50, total_frames=750, auto_register_policy_transforms=True
+    )
+    rewards = []
     for batch in collector:
         step(batch)
         rewards.append(batch["next", "reward"].mean())

@@ -22,7 +22,6 @@ FILES = {file.stem: read_config(file) for file in sorted(FOLDER.glob("*.yaml"))}
 STAND_INS = {"discrete": "FrozenLake-v1", "continuous": "MountainCarContinuous-v0"}
 
 
-@pytest.mark.filterwarnings("error:.*truncated mini-batch")
 @pytest.mark.parametrize("name", FILES)
 def test_every_preset_is_found_and_builds(name):
     algo, task = name.split("-", 1)

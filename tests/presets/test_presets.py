@@ -55,12 +55,10 @@ def seeing(space):
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
-@pytest.mark.filterwarnings("ignore:.*out of date")
 @pytest.mark.parametrize(
     ("env", "name"),
     [
         (lambda: "CartPole-v1", "ppo-cartpole"),
-        (lambda: "CartPole-v0", "ppo-cartpole"),
         (lambda: "gymnasium.envs:CartPole-v1", "ppo-cartpole"),
         (lambda: gym.make("CartPole-v1", sutton_barto_reward=True), "ppo-cartpole"),
         (lambda: gym.make_vec("CartPole-v1", 4), "ppo-cartpole"),
@@ -81,6 +79,11 @@ def test_an_env_gets_a_preset_that_trains_on_it(env, name):
     model = tuned.build().learn(1)
     assert (tuned.name, model.gamma) == (name, 0.9 if name else 0.99)
     assert model.n_envs == tuned.n_envs
+
+
+def test_another_version_of_an_env_gets_its_preset():
+    with pytest.warns(DeprecationWarning, match="out of date"):
+        test_an_env_gets_a_preset_that_trains_on_it(lambda: "CartPole-v0", "ppo-cartpole")
 
 
 @pytest.mark.parametrize(

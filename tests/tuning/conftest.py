@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 
 import pytest
 
@@ -23,8 +24,13 @@ def in_process():
     """Starts a function in a process of its own, as another command would be."""
     processes = []
 
+    def command(function):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        function()
+
     def start(function):
-        processes.append(multiprocessing.get_context("fork").Process(target=function))
+        context = multiprocessing.get_context("fork")
+        processes.append(context.Process(target=command, args=[function]))
         processes[-1].start()
         return processes[-1]
 

@@ -60,7 +60,8 @@ def has_ended(process):
 
 
 def test_a_killed_worker_is_replaced(tmp_path):
-    study = search(tmp_path, in_run(2, tmp_path, kill_this_process), workers=2, trials=4)
+    factory = in_run(2, tmp_path, kill_this_process)
+    study = search(tmp_path, factory, workers=2, trials=4, pruner="none")
     assert states(study) == ["COMPLETE"] * 4
     assert (tmp_path / "runs").read_text() == "." * 5
 
@@ -196,7 +197,8 @@ def test_a_dask_cluster_runs_the_workers_and_loses_one(tmp_path):
         assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
         factory = in_run(2, tmp_path, kill_this_process)
         executor = client.get_executor(pure=False)
-        result = tune("a2c", factory, out=tmp_path, executor=executor, workers=2, trials=3, **TINY)
+        keys = TINY | {"trials": 3, "pruner": "none"}
+        result = tune("a2c", factory, out=tmp_path, executor=executor, workers=2, **keys)
         assert client.submit(os.getpid, pure=False).result() != first
     assert states(result.study) == ["COMPLETE"] * 3
 

@@ -36,7 +36,7 @@ def test_every_score_of_a_study_is_of_legal_actions(tmp_path, algo, env, fixed, 
 
 def test_an_env_without_masks_is_refused_before_the_first_trial(tmp_path):
     with pytest.raises(ValueError, match=r"no `action_masks\(\)` method"):
-        tune("maskableppo", "CartPole-v1", out=tmp_path, progress=False, **TINY)
+        tune("maskableppo", "CartPole-v1", out=tmp_path, progress=False, batch_size=16, **TINY)
 
 
 def test_the_pruning_callback_passes_on_masks_and_memory():

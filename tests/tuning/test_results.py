@@ -15,7 +15,7 @@ from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import session, tune
 from pg_plugins.tuning.plan import EVALUATION_OFFSET, StudyPlan
 from pg_plugins.tuning.zoo import zoo_config
-from tests.tuning.toys import TINY, Bandit, counted, load
+from tests.tuning.toys import TINY, Bandit, counted, load, storage_in
 
 STUDY = """
 algo: ppo
@@ -70,7 +70,7 @@ def test_the_report_is_whole_and_self_contained(out):
 def test_the_dashboard_reads_the_study(out):
     dashboard = pytest.importorskip("optuna_dashboard")
     request = {"REQUEST_METHOD": "GET", "PATH_INFO": "/api/studies/1"}
-    app = dashboard.wsgi(f"sqlite:///{out}/study.db")
+    app = dashboard.wsgi(storage_in(out))
     body = b"".join(app(request, lambda *arguments: None))
     assert len(yaml.safe_load(body)["trials"]) == 5
 

@@ -158,7 +158,7 @@ def test_the_defaults_come_first_after_their_retries_are_spent(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"algo": "ppo"}, "algo is 'a2c', not 'ppo'"),
+        ({"algo": "ppo", "batch_size": 16}, "algo is 'a2c', not 'ppo'"),
         ({"factory": None, "env": "CartPole-v1"}, "env is 'TuningBandit-v0', not 'CartPole-v1'"),
         ({"factory": lambda: gym.make("CartPole-v1")}, "env is .*CartPole"),
         ({"steps": 64}, "steps is 32, not 64"),

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import optuna
 from optuna.trial import TrialState
+from sqlalchemy import NullPool
 
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning.plan import StudyPlan
@@ -67,8 +68,13 @@ def search(out, factory=Bandit, workers=1, storage=None, name="pg-plugins", exec
         return study
 
 
+def storage_in(out):
+    """With no pool, since Optuna never closes the connections in one."""
+    return optuna.storages.RDBStorage(f"sqlite:///{out}/study.db", {"poolclass": NullPool})
+
+
 def load(out):
-    return optuna.load_study(study_name=None, storage=f"sqlite:///{out}/study.db")
+    return optuna.load_study(study_name=None, storage=storage_in(out))
 
 
 def states(study):

@@ -7,13 +7,12 @@ import pytest
 import stable_baselines3
 import torch
 import yaml
+from stable_baselines3.common.env_util import make_vec_env
 from torch.nn.utils import parameters_to_vector
 
 import pg_plugins
 from pg_plugins import zoo
 from tests.cli.helpers import Gates
-
-pytestmark = pytest.mark.filterwarnings("ignore:With batch_size", "ignore:.*observation space")
 
 TRAIN = "train -f logs --seed 0 --eval-freq -1 --verbose 0"
 ENJOY = "enjoy -f logs --no-render --verbose 0"
@@ -34,6 +33,8 @@ def test_trains_replays_and_resumes(run, algo):
     env = ENVS.get(algo, "CartPole-v1")
     which = f"--algo {algo} --env {env}"
     short = "-params n_episodes:2" if algo == "reinforce" else "-params n_steps:32"
+    if algo not in ("reinforce", "actorcritic", "a2c"):
+        short += " batch_size:32"
     (trained,) = run(f"{TRAIN} {which} -n 32 {short}")
     assert type(trained) is getattr(pg_plugins, zoo.NAMES[algo])
     assert trained.fast_path["act"] == "traced"
@@ -103,7 +104,8 @@ def test_every_tuned_config_builds_saves_and_loads(algo, tmp_path):
         config.pop("env_wrapper", None)
         if "features_extractor_kwargs" in config.get("policy_kwargs", ""):
             continue  # They are the image network's.
-        model = ALGOS[algo](env="Pendulum-v1", **manager._preprocess_hyperparams(config)[0])
+        env = make_vec_env("Pendulum-v1", config.get("n_envs", 1))
+        model = ALGOS[algo](env=env, **manager._preprocess_hyperparams(config)[0])
         model.save(tmp_path / "model")
         loaded = ALGOS[algo].load(tmp_path / "model")
         assert loaded.policy_kwargs == model.policy_kwargs
@@ -155,7 +157,10 @@ def test_evaluations_trials_and_replays_take_only_legal_actions(run, monkeypatch
 
 def test_a_diverged_trial_is_pruned(run):
     search = "-optimize --n-trials 1 --n-evaluations 1 --storage study.log --study-name s"
-    with pytest.raises(ValueError, match="No trials are completed"):
+    with (
+        pytest.warns(UserWarning, match="observation space|NaN"),  # from Gymnasium's env checker
+        pytest.raises(ValueError, match="No trials are completed"),
+    ):
         run(f"{TRAIN} --algo reinforce --env Pendulum-v1 -n 9 {search} --env-kwargs g:float('nan')")
     storage = optuna.storages.JournalStorage(
         optuna.storages.journal.JournalFileBackend("study.log")
@@ -190,6 +195,6 @@ def test_an_unknown_command_gets_the_usage(run, command):
 
 
 def test_a_schedule_that_sb3_lacks(run):
-    settings = "-params n_steps:64 target_kl:'lin_0.02'"
+    settings = "-params n_steps:64 batch_size:64 target_kl:'lin_0.02'"
     (trained,) = run(f"{TRAIN} --algo trpo --env CartPole-v1 -n 32 {settings}")
     assert trained.target_kl(0.5) == pytest.approx(0.01)
