@@ -28,6 +28,7 @@ class GAE(Estimator):
         time_dim: int | None = None,
         device: torch.device | None = None,
     ) -> None:
+        # No `**options` here: Python would report a misspelt `lmbda` without naming the typo.
         super().__init__(
             gamma=gamma,
             value_network=value_network,

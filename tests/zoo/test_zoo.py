@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from importlib.resources import files
 from pathlib import Path
 
@@ -7,7 +8,6 @@ import pytest
 import stable_baselines3
 import torch
 import yaml
-from stable_baselines3.common.env_util import make_vec_env
 from torch.nn.utils import parameters_to_vector
 
 import pg_plugins
@@ -104,8 +104,11 @@ def test_every_tuned_config_builds_saves_and_loads(algo, tmp_path):
         config.pop("env_wrapper", None)
         if "features_extractor_kwargs" in config.get("policy_kwargs", ""):
             continue  # They are the image network's.
-        env = make_vec_env("Pendulum-v1", config.get("n_envs", 1))
-        model = ALGOS[algo](env=env, **manager._preprocess_hyperparams(config)[0])
+        # With one env, some configs' minibatches do not divide their rollouts.
+        arguments = manager._preprocess_hyperparams(config)[0]
+        uneven = algo != "a2c" and arguments.get("n_steps", 2048) % arguments.get("batch_size", 64)
+        with pytest.warns(UserWarning, match="truncated mini-batch") if uneven else nullcontext():
+            model = ALGOS[algo](env="Pendulum-v1", **arguments)
         model.save(tmp_path / "model")
         loaded = ALGOS[algo].load(tmp_path / "model")
         assert loaded.policy_kwargs == model.policy_kwargs
