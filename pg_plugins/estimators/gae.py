@@ -5,7 +5,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from pg_plugins.estimators.base import Estimator
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.time_first import TimeFirstView
 from pg_plugins.functional.returns import gae
 
 
@@ -28,6 +28,7 @@ class GAE(Estimator):
         time_dim: int | None = None,
         device: torch.device | None = None,
     ) -> None:
+        # No `**options` here: Python would report a misspelt `lmbda` without naming the typo.
         super().__init__(
             gamma=gamma,
             value_network=value_network,
@@ -37,7 +38,7 @@ class GAE(Estimator):
         )
         self._register_fraction("lmbda", lmbda)
 
-    def _advantage_and_target(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+    def _advantage_and_target(self, rollout: TimeFirstView) -> tuple[Tensor, Tensor]:
         value = rollout.value
         advantage = gae(
             rollout.reward,
@@ -50,5 +51,5 @@ class GAE(Estimator):
         )
         return advantage, advantage + value
 
-    def _target(self, rollout: Rollout) -> Tensor:
+    def _target(self, rollout: TimeFirstView) -> Tensor:
         return self._advantage_and_target(rollout)[1]

@@ -1,11 +1,12 @@
 """k-step temporal-difference estimation."""
 
-import torch
+from typing import Any
+
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from pg_plugins.estimators.base import Estimator
-from pg_plugins.estimators.rollout import Rollout
+from pg_plugins.estimators.time_first import TimeFirstView
 from pg_plugins.functional.returns import k_step_target, require_valid_k
 
 
@@ -23,21 +24,13 @@ class KStepTD(Estimator):
         gamma: float | Tensor,
         k: int | None,
         value_network: TensorDictModuleBase | None,
-        differentiable: bool = False,
-        time_dim: int | None = None,
-        device: torch.device | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            gamma=gamma,
-            value_network=value_network,
-            differentiable=differentiable,
-            time_dim=time_dim,
-            device=device,
-        )
+        super().__init__(gamma=gamma, value_network=value_network, **options)
         require_valid_k(k)
         self.k = k
 
-    def _target(self, rollout: Rollout) -> Tensor:
+    def _target(self, rollout: TimeFirstView) -> Tensor:
         gamma = rollout.discount(self.gamma)
         return k_step_target(
             rollout.reward, rollout.next_value, rollout.done, rollout.terminated, gamma, self.k

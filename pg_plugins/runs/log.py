@@ -1,4 +1,4 @@
-"""A run's log: one row of SB3's logger values an update, kept as CSV."""
+"""A run's log: one row of SB3's logger values for each update, kept as CSV."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import KVWriter, filter_excluded_keys
 
-from pg_plugins.sb3.checkpoints.files import writing
+from pg_plugins.runs.files import write_file
 
 STEPS = "time/total_timesteps"
 RETURN = "rollout/ep_rew_mean"
@@ -15,7 +15,7 @@ _ELAPSED = "time/time_elapsed"
 
 
 class RunLog(KVWriter):
-    """Continues the log at `path` from `step`. Later rows are of updates that a kill undid."""
+    """Continues the log at `path` from `step`. It drops rows newer than the checkpoint."""
 
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
@@ -31,14 +31,13 @@ class RunLog(KVWriter):
         self.rows.append(row)
 
     def save(self) -> None:
-        """Replace the file whole, so that a kill leaves no torn row."""
+        """Replace the file atomically, so that a killed process leaves no half-written row."""
         columns = {STEPS: None} | {key: None for row in self.rows for key in row}
         text = io.StringIO()
         writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.rows)
-        with writing(self.path) as file:
-            file.write(text.getvalue().encode())
+        write_file(self.path, text.getvalue())
 
     def close(self) -> None:
         """There is no open file."""

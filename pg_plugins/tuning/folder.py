@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pg_plugins.runs.files import refuse_overwriting
 from pg_plugins.runs.folder import BEST_SETTINGS, RunFolder
 from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.runs.yaml_data import dump_yaml
-from pg_plugins.sb3.checkpoints.files import writing
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.space import SearchSpace
 
 # Scores can be compared only if these stay the same. The rest of a plan may change in mid-study.
@@ -30,29 +29,17 @@ class StudyFolder:
             self.refuse_results()
             return
         saved = read_config(self.identity)
-        if not saved.keys() >= set(_BINDING):  # A config of the user's.
-            _refuse_overwriting([self.identity])
+        if not saved.keys() >= set(_BINDING):  # It is the user's own config file.
+            refuse_overwriting([self.identity])
         if RunFolder(self.path).settings.exists():  # `train` has used the folder since.
-            _refuse_overwriting([self.model])
+            refuse_overwriting([self.model])
         refuse_another(saved, identity, str(self.path), "--out")
 
     def refuse_results(self, by: str = "") -> None:
-        _refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
+        refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
 
 
-def _refuse_overwriting(files: list[Path], by: str = "") -> None:
-    for file in files:
-        if file.exists():
-            raise ValueError(f"{file} would be overwritten{by}. Choose another folder with --out")
-
-
-def write(path: Path, content: bytes | str | dict[str, Any]) -> None:
-    content = dump_yaml(content) if isinstance(content, dict) else content
-    with writing(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-
-
-def identity_of(plan: Plan, space: SearchSpace, env: str) -> dict[str, Any]:
+def identity_of(plan: StudyPlan, space: SearchSpace, env: str) -> dict[str, Any]:
     own = {key: getattr(plan, key) for key in _BINDING}
     try:
         return json.loads(json.dumps(space.base.to_data() | {"env": env} | own | space.to_data()))

@@ -1,4 +1,4 @@
-"""Lock files that tell a command which of its predecessors in the folder were killed."""
+"""Lock files that show which earlier `tune` commands in a folder were killed."""
 
 import secrets
 import socket
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from pg_plugins.runs.files import lock_file
 
 # A shared disk may not pass locks on to other machines, so each reads only its own.
 _PREFIX = f".lock-{zlib.crc32(socket.gethostname().encode()):08x}-"
@@ -17,24 +17,14 @@ _PREFIX = f".lock-{zlib.crc32(socket.gethostname().encode()):08x}-"
 def present(folder: Path) -> Iterator[str]:
     """A name for this command, under which it holds a lock until it ends or dies."""
     path = folder / f"{_PREFIX}{secrets.token_hex(8)}"
-    with _held(path, blocking=True):
+    with lock_file(path, blocking=True):
         yield path.name
 
 
 def killed(folder: Path) -> set[str]:
-    """The names of the commands that died here. Each is given once."""
+    """The names of the commands killed in this folder. Their lock files are removed."""
     names = set()
     for path in folder.glob(f"{_PREFIX}*"):
-        with suppress(Timeout, PermissionError), _held(path, blocking=False):
+        with suppress(TimeoutError, PermissionError), lock_file(path, blocking=False):
             names.add(path.name)
     return names
-
-
-@contextmanager
-def _held(path: Path, blocking: bool) -> Iterator[None]:
-    with FileLock(path).acquire(blocking=blocking):
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                path.unlink()

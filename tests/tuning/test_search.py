@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import RunFailed
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from tests.tuning.toys import Bandit, counted, in_run, load, search, states
 
 
@@ -127,7 +127,7 @@ def test_a_diverged_trial_is_recorded_and_the_study_goes_on(tmp_path, part, step
                 return observation, math.nan, *rest
             return observation, reward, *rest
 
-    [training_seed] = Plan(Settings("a2c", "", seed=0), seeds=1).run_seeds("search")
+    [training_seed] = StudyPlan(Settings("a2c", "", seed=0), seeds=1).run_seeds("search")
     study = search(tmp_path, BlowsUpOnce, trials=2)
     assert states(study) == ["PRUNED", "COMPLETE"]
     assert "NaN or infinit" in study.trials[0].user_attrs["diverged"]
@@ -158,7 +158,7 @@ def test_the_defaults_come_first_after_their_retries_are_spent(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"algo": "ppo"}, "algo is 'a2c', not 'ppo'"),
+        ({"algo": "ppo", "batch_size": 16}, "algo is 'a2c', not 'ppo'"),
         ({"factory": None, "env": "CartPole-v1"}, "env is 'TuningBandit-v0', not 'CartPole-v1'"),
         ({"factory": lambda: gym.make("CartPole-v1")}, "env is .*CartPole"),
         ({"steps": 64}, "steps is 32, not 64"),

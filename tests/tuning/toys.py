@@ -7,9 +7,10 @@ import gymnasium as gym
 import numpy as np
 import optuna
 from optuna.trial import TrialState
+from sqlalchemy import NullPool
 
 from pg_plugins.runs.settings import Settings
-from pg_plugins.tuning.plan import Plan
+from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.session import Session
 
 TINY = {
@@ -61,14 +62,19 @@ def kill_this_process():
 def search(out, factory=Bandit, workers=1, storage=None, name="pg-plugins", executor=None, **keys):
     """A study's search alone, without its finals and its report."""
     data = {"algo": "a2c", "env": "TuningBandit-v0"} | TINY | keys
-    plan = Plan.from_settings(Settings.from_data(data))
+    plan = StudyPlan.from_settings(Settings.from_data(data))
     session = Session(plan, Path(out), workers, storage, name, factory, executor, progress=False)
     with session.searched() as (study, _):
         return study
 
 
+def storage_in(out):
+    """With no pool, since Optuna never closes the connections in one."""
+    return optuna.storages.RDBStorage(f"sqlite:///{out}/study.db", {"poolclass": NullPool})
+
+
 def load(out):
-    return optuna.load_study(study_name=None, storage=f"sqlite:///{out}/study.db")
+    return optuna.load_study(study_name=None, storage=storage_in(out))
 
 
 def states(study):

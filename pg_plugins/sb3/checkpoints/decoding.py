@@ -1,7 +1,6 @@
 """Turns a file's entries back into a model's attributes."""
 
 import pickle
-import warnings
 from base64 import b64decode
 from functools import partial
 from pathlib import Path
@@ -16,25 +15,25 @@ def decode(cls: Any, saved: dict[str, Any], trust: bool, file_size: int) -> dict
     """The attributes for a model of class `cls`."""
     unpickler, data, needed = Unpickler(file_size), dict(saved), entries.needed(cls)
     sizes = {key: sum(map(len, entries.pickles(entry))) for key, entry in saved.items()}
-    # In this order, a vast stray cannot use up the limits before the model's own state is read.
+    # Needed and small entries go first, so that a huge optional one cannot use up the limits.
     for key in sorted(saved, key=lambda key: (key not in needed, key[:1] != "_", sizes[key])):
         pickles = entries.pickles(saved[key])
-        # Every save notes a pickle's type, so an entry that lacks it is damaged and not excused.
-        stray = key not in needed and (not pickles or entries.TYPE in saved[key])
+        # A saved pickle always has a type. An entry without one is damaged, which is an error.
+        optional = key not in needed and (not pickles or entries.TYPE in saved[key])
         try:
             if len(pickles) > 1 or (pickles and key in cls._schedules):
                 data[key] = _schedule(unpickler, key, pickles, trust)
             elif pickles:
-                data[key] = _value(unpickler, key, b64decode(pickles[0]), trust, stray)
+                data[key] = _value(unpickler, key, b64decode(pickles[0]), trust, optional)
             if not trust:
                 _check_role(cls, key, data[key])
         except Exception as error:
-            if not stray:
+            if not optional:
                 raise ValueError(entries.explanation(key, error)) from error
             del data[key]
-            _warn(f"An attribute was not loaded: {entries.explanation(key, error)}")
+            entries.warn(f"An attribute was not loaded: {entries.explanation(key, error)}")
     if not (trust or _is_local(log := data.get("tensorboard_log"))):
-        _warn(
+        entries.warn(
             f"The file's tensorboard_log, {log!r}, is no folder here, so it is turned off. "
             "Pass tensorboard_log= to load to set one."
         )
@@ -54,22 +53,24 @@ def _schedule(unpickler: Unpickler, key: str, pickles: list[str], trust: bool) -
             except Exception as error:
                 errors.append(error)
                 continue
-            # An object that ignores the progress is steered from outside, which samples cannot be.
+            # Refuse constant samples: the original was probably an object that other code changes.
             if index == 0 or not schedules.is_flat(schedule):
                 return schedule
     return _unavailable(key, errors[0])
 
 
-def _value(unpickler: Unpickler, key: str, pickled: bytes, trust: bool, stray: bool) -> Any:
+def _value(unpickler: Unpickler, key: str, pickled: bytes, trust: bool, optional: bool) -> Any:
     if trust and not (key in entries.SPACES and b"gym.spaces" in pickled):
         return pickle.loads(pickled)
-    with unpickler.leaving_out(stray) as errors:
+    with unpickler.leaving_out(optional) as errors:
         if entries.takes_functions(key):
             value = unpickler.with_functions(pickled, partial(_unavailable, key))
         else:
             value = unpickler.value(pickled)
     if errors:
-        _warn(f"Part of an attribute was loaded as None: {entries.explanation(key, errors[0])}")
+        entries.warn(
+            f"Part of an attribute was loaded as None: {entries.explanation(key, errors[0])}"
+        )
     return value
 
 
@@ -95,7 +96,3 @@ def _is_local(log: Any) -> bool:
     if not isinstance(log, str | Path) or "://" in str(log):
         return False
     return Path(log).resolve().is_relative_to(Path.cwd()) or Path(log).is_dir()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)

@@ -1,4 +1,4 @@
-"""The callback that logs, checkpoints and shows a run, all between updates."""
+"""The callback that logs, checkpoints and shows the progress of a run between updates."""
 
 import math
 import time
@@ -7,19 +7,18 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
 
+from pg_plugins.runs.files import write_file
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import StopRequest
 from pg_plugins.runs.log import RETURN, RunLog
 from pg_plugins.runs.settings import Settings
-from pg_plugins.runs.yaml_data import dump_yaml
-from pg_plugins.sb3.checkpoints.files import writing
 
 CHECKPOINT_SECONDS = 10.0
 MAX_LOG_ROWS = 2000
 
 
-class Recorder(BaseCallback):
-    """Use with `log_interval=None`: SB3 logs before an update, so its rows lag one behind."""
+class RunCallback(BaseCallback):
+    """Logs after each update. Pass `log_interval=None`, since SB3 would log before it."""
 
     passive = True
 
@@ -35,7 +34,7 @@ class Recorder(BaseCallback):
         super().__init__()
         self._folder, self._settings, self._log = folder, settings, log
         self._command, self._bar, self._stop = command, bar, stop
-        self._updated_step = 0  # Where the latest finished update left the model.
+        self._updated_step = 0  # `num_timesteps` after the latest finished update.
         self._saved_step = 0
         self._saved_time = -math.inf  # The first update is saved, so a bad folder shows early.
         self._rollout_ended = False
@@ -57,7 +56,7 @@ class Recorder(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._record_update()
-        self.model.num_timesteps = self._updated_step  # A cut rollout taught the model nothing.
+        self.model.num_timesteps = self._updated_step  # Leave out an unfinished rollout.
         self._checkpoint()
 
     def _record_update(self) -> None:
@@ -73,15 +72,13 @@ class Recorder(BaseCallback):
         self._bar.update(min(step, total) - previous)
 
     def _checkpoint(self) -> None:
-        """The model goes last: whenever a kill comes, its settings and its rows are there."""
+        """Save the model last, so that a saved model always has its settings and its log."""
         if self._updated_step == self._saved_step:
             return
         if not self._folder.settings.exists():
-            with writing(self._folder.settings) as file:
-                file.write(dump_yaml(self._settings.to_data()).encode())
+            write_file(self._folder.settings, self._settings.to_data())
             if self._command is not None:
-                with writing(self._folder.command) as file:
-                    file.write(dump_yaml(self._command).encode())
+                write_file(self._folder.command, self._command)
         self._log.save()
         self.model.save(self._folder.model)
         self._saved_step, self._saved_time = self._updated_step, time.monotonic()
