@@ -10,21 +10,23 @@ from importlib import import_module
 
 from torch.distributions import Distribution
 
-_validate_args = Distribution._validate_args
+from pg_plugins._torch import VALIDATE_ARGS
+
+_validates = getattr(Distribution, VALIDATE_ARGS)
 _start_method = multiprocessing.get_start_method(allow_none=True)
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "failed to set start method")
     import_module("torchrl.objectives")
 
-Distribution.set_default_validate_args(_validate_args)
+Distribution.set_default_validate_args(_validates)
 multiprocessing.set_start_method(_start_method, force=True)
 
 
 def _keep_unvalidated(kind: type[Distribution]) -> None:
     """TorchRL's own distributions rely on not being validated: `TanhNormal.support` raises."""
     if kind.__module__.startswith(("torchrl.", "tensordict.")):
-        kind._validate_args = False
+        setattr(kind, VALIDATE_ARGS, False)
     for subclass in kind.__subclasses__():
         _keep_unvalidated(subclass)
 

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pg_plugins import _torch
+
 
 class Backup:
-    """A copy of some parameters and buffers. `save` reads the memory that they have now."""
+    """A copy of some parameters and buffers. Make a new one if they move to other memory."""
 
     def __init__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
         self._parameters, self._tensors = parameters, [*parameters, *buffers]
@@ -38,8 +40,5 @@ class Backup:
         if self._in_numpy:
             flat = np.concatenate([x.numpy(force=True) for x in self._parameters], axis=None)
             return not math.isfinite(np.vdot(flat, flat).real)
-        return (
-            not torch.stack(torch._foreach_norm([x.detach() for x in self._parameters]))
-            .sum()
-            .isfinite()
-        )
+        norms = _torch.norm_of_each([x.detach() for x in self._parameters])
+        return not torch.stack(norms).sum().isfinite()

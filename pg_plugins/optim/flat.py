@@ -11,20 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 from torch.autograd.graph import increment_version
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.optim.rmsprop import _single_tensor_rmsprop
-from torch.optim.sgd import _single_tensor_sgd
 
+from pg_plugins import _torch
 from pg_plugins.tracing.known import is_known
 
 Group = dict[str, Any]
-Used = tuple[bool, ...]
-_FOREVER = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
+Used = tuple[bool, ...]  # Whether each parameter has a gradient.
+_INFINITE_STEP = [torch.tensor(math.inf, dtype=torch.float32, device="cpu")]
 
 
 @dataclass
-class _Run:
-    """Neighbouring parameters that the optimiser treats alike. Each list holds one vector."""
+class _Span:
+    """Neighbouring parameters, joined. Kernels take lists, so each vector is a list of one."""
 
     group: Group
     weights: list[Tensor]
@@ -43,17 +41,17 @@ class _Run:
         return self.state.get(name, [])
 
 
-def _adam(run: _Run) -> None:
-    group = run.group
-    run.steps += 1
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+def _adam(span: _Span) -> None:
+    group = span.group
+    span.steps += 1
+    kernel = _torch.fused_adamw if group["decoupled_weight_decay"] else _torch.fused_adam
     kernel(
-        run.weights,
-        run.gradient,
-        run["exp_avg"],
-        run["exp_avg_sq"],
-        run["max_exp_avg_sq"] if group["amsgrad"] else [],
-        run.step,
+        span.weights,
+        span.gradient,
+        span["exp_avg"],
+        span["exp_avg_sq"],
+        span["max_exp_avg_sq"] if group["amsgrad"] else [],
+        span.step,
         lr=float(group["lr"]),
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
@@ -64,13 +62,13 @@ def _adam(run: _Run) -> None:
     )
 
 
-def _rmsprop(run: _Run) -> None:
-    group = run.group
+def _rmsprop(span: _Span) -> None:
+    group = span.group
     if not (group["momentum"] or group["centered"]) and group["alpha"] < 1:
-        # This is Adam with no momentum, so late that it has no bias left. Its kernel is one pass.
-        run.steps += 1
-        return torch._fused_adam_(
-            *(run.weights, run.gradient, run.scratch, run["square_avg"], [], _FOREVER),
+        # This equals Adam without momentum or bias correction, whose kernel is quicker.
+        span.steps += 1
+        return _torch.fused_adam(
+            *(span.weights, span.gradient, span.scratch, span["square_avg"], [], _INFINITE_STEP),
             lr=float(group["lr"]),
             beta1=0.0,
             beta2=group["alpha"],
@@ -80,27 +78,27 @@ def _rmsprop(run: _Run) -> None:
             maximize=group["maximize"],
         )
     names = ("lr", "alpha", "eps", "weight_decay", "momentum", "centered", "maximize")
-    return _single_tensor_rmsprop(
-        run.weights,
-        run.gradient,
-        *map(run.__getitem__, ("square_avg", "grad_avg", "momentum_buffer", "step")),
-        **{name: run.group[name] for name in names},
+    return _torch.rmsprop_step(
+        span.weights,
+        span.gradient,
+        *map(span.__getitem__, ("square_avg", "grad_avg", "momentum_buffer", "step")),
+        **{name: span.group[name] for name in names},
         differentiable=False,
         capturable=False,
         has_complex=False,
     )
 
 
-def _sgd(run: _Run) -> None:
+def _sgd(span: _Span) -> None:
     names = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
-    options = {name: run.group[name] for name in names}
-    buffers = run["momentum_buffer"]
-    _single_tensor_sgd(
-        run.weights, run.gradient, buffers, None, None, **options, has_sparse_grad=False
+    options = {name: span.group[name] for name in names}
+    buffers = span["momentum_buffer"]
+    _torch.sgd_step(
+        span.weights, span.gradient, buffers, None, None, **options, has_sparse_grad=False
     )
 
 
-_KERNELS: dict[type, Callable[[_Run], None]] = {
+_KERNELS: dict[type, Callable[[_Span], None]] = {
     optim.Adam: _adam,
     optim.AdamW: _adam,
     optim.RMSprop: _rmsprop,
@@ -122,35 +120,34 @@ class FlatOptimizer:
         self._optimizer, self._parameters, self._gradient = optimizer, parameters, gradient
         self._weights = torch.zeros_like(gradient)
         self._ends = [0, *accumulate(parameter.numel() for parameter in parameters)]
-        self._used: Used | None = None  # what the runs were planned for
-        self._runs: list[_Run] = []
-        self._places: list[Any] = []  # where the stepped parameters were in memory
+        self._used: Used | None = None  # What the spans were made for, or None if out of date.
+        self._spans: list[_Span] = []
+        self._places: list[Any] = []  # Where the stepped parameters were in memory.
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
 
     def obstacle(self) -> str | None:
-        """Why only the optimiser's own `step` will do."""
+        """Why the optimiser's own `step` must run, or None if a kernel can stand in for it."""
         optimizer = self._optimizer
-        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         if type(optimizer) not in _KERNELS or not is_known(type(optimizer).step):
             return f"{type(optimizer).__name__} has a step of its own"
-        if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        if any(_torch.step_hooks_of(optimizer)) or any(_torch.GLOBAL_STEP_HOOKS):
             return "the optimiser has a hook"
-        # A scheduler's wrapper only notes that there has been a step, as `step` does too.
+        # A scheduler's wrapper only notes that there has been a step, which our `step` does too.
         own = vars(optimizer).get("step")
-        wrapped = own is not None and not hasattr(own, "_wrapped_by_lr_sched")
+        wrapped = own is not None and not hasattr(own, _torch.SCHEDULER_MARK)
         return "the optimiser's step is wrapped" if wrapped else None
 
     def check(self) -> bool:
-        """Whether the optimiser is as the last step left it. If not, the next one plans afresh."""
+        """Whether the optimiser is as the last step left it. If not, its spans are remade."""
         if self._used is None:
             return False
-        steps_agree = all(len(set(run.steps.tolist())) == 1 for run in self._runs)
+        steps_agree = all(len(set(span.steps.tolist())) == 1 for span in self._spans)
         if self._settings() != self._planned or not steps_agree:
             self._used = None
         return self.follow() and self._used is not None
 
     def follow(self) -> bool:
-        """Find the parameters again if they have moved in memory. Returns whether none has."""
+        """Finds the parameters again if they have moved in memory. Returns whether none has."""
         if self._used is None or self._places == (places := _places(self._stepped.values())):
             return True
         if sum(parameter.numel() for parameter in self._parameters) != len(self._weights):
@@ -162,14 +159,14 @@ class FlatOptimizer:
         return False
 
     def step(self, used: Used) -> bool:
-        """Step the parameters that are `used`. False if the optimiser must do that itself."""
+        """Steps the `used` parameters. Returns False if the optimiser must do that itself."""
         if used != self._used and not self._plan(used):
             return False
         for parameter, flat in self._copies:
             flat[...] = parameter
-        for run in self._runs:
-            self._kernel(run)
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        for span in self._spans:
+            self._kernel(span)
+        setattr(self._optimizer, _torch.HAS_STEPPED, True)
         for parameter, flat in self._copies:
             parameter[...] = flat
         increment_version(self._stepped.values())  # Torch cannot see a write through NumPy.
@@ -185,12 +182,13 @@ class FlatOptimizer:
             (id(group), {**group, "lr": None, "params": list(map(id, group["params"]))})
             for group in optimizer.param_groups
         ]
-        # The runs hold the state's memory, so a tensor that replaces one has another address.
+        # The spans hold the state's memory, so a tensor that replaces one has another address.
         state = [x for entry in optimizer.state.values() for x in entry.values()]
         addresses = [x.data_ptr() if type(x) is Tensor else id(x) for x in state]
         return addresses, groups, self.obstacle()
 
     def _plan(self, used: Used) -> bool:
+        """Joins the parameters into spans. Returns whether a kernel can step them."""
         if not self._gradient.is_cpu:
             return False
         optimizer, self._used = self._optimizer, None
@@ -200,12 +198,13 @@ class FlatOptimizer:
             return False
 
         def likeness(entry: tuple[int, int]) -> tuple[Any, ...]:
+            """Equal for parameters that can share a span. `n - rank` changes after a gap."""
             rank, n = entry
             state = optimizer.state.get(stepped[n], {})
             return n - rank, id(groups[id(stepped[n])]), float(state.get("step", 0)), set(state)
 
         runs = ([n for _, n in run] for _, run in groupby(enumerate(stepped), likeness))
-        self._runs = [self._join(run, groups[id(stepped[run[0]])]) for run in runs]
+        self._spans = [self._join(run, groups[id(stepped[run[0]])]) for run in runs]
         self._array = self._weights.numpy()
         self._stepped, self._places = stepped, []
         self._kernel, self._planned, self._used = _KERNELS[type(optimizer)], self._settings(), used
@@ -220,16 +219,16 @@ class FlatOptimizer:
         same_kind = parameter.is_cpu and parameter.dtype == self._gradient.dtype
         return bool(state or stateless) and has_momentum and plain and same_kind
 
-    def _join(self, run: list[int], group: Group) -> _Run:
+    def _join(self, run: list[int], group: Group) -> _Span:
         states = [self._optimizer.state.get(self._parameters[n], {}) for n in run]
         joined = {}
         for name in states[0]:
             parts = [state[name] for state in states]
             joined[name] = [torch.cat([part.reshape(-1) for part in parts])]
             for state, view in zip(states, views(joined[name][0], parts), strict=True):
-                state[name] = torch.from_numpy(view.numpy())  # A view would pickle the whole.
-        span = slice(self._ends[run[0]], self._ends[run[-1] + 1])
-        return _Run(group, [self._weights[span]], [self._gradient[span]], joined)
+                state[name] = torch.from_numpy(view.numpy())  # Or it would pickle all of `joined`.
+        part = slice(self._ends[run[0]], self._ends[run[-1] + 1])
+        return _Span(group, [self._weights[part]], [self._gradient[part]], joined)
 
 
 def _places(parameters: Collection[Tensor]) -> list[Any]:

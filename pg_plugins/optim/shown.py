@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from operator import attrgetter, is_
 from sys import getrefcount
 
-import torch
 from torch import Tensor
 
+from pg_plugins._torch import count_storage_users, storage_handle
 from pg_plugins.optim.flat import Used, views
 from pg_plugins.optim.gradient import in_dtype_of
 
@@ -14,7 +14,11 @@ _gradient_of = attrgetter("grad")
 
 
 class ShownGradient:
-    """New tensors take as long as a small update, so the old ones serve until a user keeps one."""
+    """Copies the vector `gradient` into the `.grad` of the `parameters` that lie end to end in it.
+
+    Making new tensors takes as long as a small update. So the last ones are overwritten, unless
+    other code has kept a reference to one of them.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], gradient: Tensor) -> None:
         self._parameters, self._gradient = parameters, gradient
@@ -23,6 +27,7 @@ class ShownGradient:
         self._holders = 0
 
     def show(self, used: Used) -> None:
+        """Sets every `.grad`, to None for a parameter that is not `used`."""
         in_place = used == self._used and all(
             map(is_, map(_gradient_of, self._parameters), self._views)
         )
@@ -42,7 +47,7 @@ class ShownGradient:
         self._used = used if all_views else None
 
     def _count_holders(self) -> int:
-        """The references to the tensors themselves, and the other tensors on their memory."""
+        """Counts the references to the `.grad` tensors, and the tensors that share their memory."""
         shown = [view for view in self._views if view is not None]
-        memory = self._copy.untyped_storage()._cdata
-        return sum(map(getrefcount, shown)) + torch._C._storage_Use_Count(memory)
+        memory = storage_handle(self._copy.untyped_storage())
+        return sum(map(getrefcount, shown)) + count_storage_users(memory)

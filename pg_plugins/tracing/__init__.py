@@ -1,8 +1,9 @@
 """Turns a function of tensors into a fast callable that behaves the same.
 
 A small network spends its time in per-operation overhead, not in arithmetic. `Traced` records the
-operators that the libraries' code runs, and replays them as NumPy calls on preallocated arrays. All
-other code is an island in that program, and really runs.
+operators that library code runs, and replays them without that overhead. A call of foreign code,
+such as a user's layer or hook, is an *island*: it really runs every time. The replayed code
+between two islands is a *stage*.
 """
 
 from pg_plugins.tracing.gradients import differentiate

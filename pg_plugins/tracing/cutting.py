@@ -1,7 +1,8 @@
-"""Cuts what a recorder has heard into stages, each with a program and a derivative."""
+"""Cuts the recorded operators into stages, one before each island and one at the end."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,57 +11,56 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pg_plugins import _torch
 from pg_plugins.tracing.builder import Step, identity, storage
-from pg_plugins.tracing.deferred import Deferred
-from pg_plugins.tracing.effects import Effects
-from pg_plugins.tracing.errors import NeedsIsland, Untraceable
-from pg_plugins.tracing.gradients import Rest, has_hooks, leaves_of, quiet_gradients
-from pg_plugins.tracing.plan import Crossing, Ending
+from pg_plugins.tracing.call_state import SideEffects
+from pg_plugins.tracing.deferred import LazyDistribution
+from pg_plugins.tracing.errors import NeedsIsland, TooSmall, Untraceable
+from pg_plugins.tracing.gradients import Gradients, gradients_by_id, leaves_of
+from pg_plugins.tracing.islands import Island
+from pg_plugins.tracing.patches import Patches
+from pg_plugins.tracing.plan import Derivative, FinalStage, IslandStep, Leaf, Stage
 from pg_plugins.tracing.program import Program, live_steps
-from pg_plugins.tracing.recorder import Recorder
-from pg_plugins.tracing.scratch import Scratch
-from pg_plugins.tracing.stage import Derivative, Leaf, Stage
-from pg_plugins.tracing.survey import Survey
-from pg_plugins.tracing.trees import Build, builder, flatten, opaque_items
+from pg_plugins.tracing.recorder import OperatorRecorder
+from pg_plugins.tracing.snapshot import Slot, Snapshot
+from pg_plugins.tracing.trees import Build, Shape, builder, flatten, opaque_items
 
 
-class Cutter:
-    """Follows one recording, and keeps track of which shadow stands for which real tensor.
+@dataclass
+class Options:
+    """How a function is to be recorded."""
 
-    Args:
-        watched: Makes a block in which the recorder listens.
-        takes_arrays: Whether the function's inputs are always laid out alike in memory.
+    admit: Callable[[Island], Patches]  # Gives an island's shortcuts, or raises to refuse it.
+    shows_scratch: bool = False  # Whether a replay sets the scratch attributes at its end.
+    staged: bool = False  # Whether it can be run again with only its last input changed.
+    takes_arrays: bool = True  # If not, it takes and returns tensors, with their gradients.
+    min_operators: int = 0
 
-    Attributes:
-        has_hooks: Whether a parameter's gradient must go through torch, for its hooks.
-    """
+
+class StageCutter:
+    """Follows one recording. The recorder hears what runs in a block that `listen` makes."""
 
     def __init__(
         self,
-        recorder: Recorder,
-        survey: Survey,
-        watched: Callable[[], AbstractContextManager[None]],
-        takes_arrays: bool,
+        recorder: OperatorRecorder,
+        snapshot: Snapshot,
+        listen: Callable[[], AbstractContextManager[Any]],
+        options: Options,
     ) -> None:
-        self._takes_arrays = takes_arrays
-        self._recorder, self._survey, self._watched = recorder, survey, watched
-        self._shadows: list[Tensor] = []  # of a run's tensors
-        self._positions: dict[int, int] = {}  # in that list, by id
-        self._inputs: list[Tensor] = []  # their values
-        self._count = 0  # how many of them are the function's inputs
-        self._own = 0  # how many of the latest stage's tensors are not in scratch attributes
+        self._recorder, self._snapshot = recorder, snapshot
+        self._listen, self._options = listen, options
+        self._shadows: list[Tensor] = []  # Stand-ins for the inputs and the islands' outputs.
+        self._positions: dict[int, int] = {}  # Their positions in that list, by id.
+        self._inputs: list[Tensor] = []  # Where a program keeps each of them.
+        self._input_count = 0  # How many of them are the function's inputs.
+        self._argument_count = 0  # How many of the latest stage's tensors are in arguments.
         # Each stage's steps, the values that it hands on, and those that its derivative reads.
         self._parts: list[tuple[list[Step], list[Tensor], list[Tensor]]] = []
-        self._roots: list[tuple[Leaf, Tensor]] = []  # where torch goes on, each with a gradient
-        self.has_hooks = False
-        self.scratch = Scratch(survey.scratch, self._is_input)
-
-    @property
-    def operators(self) -> int:
-        return self._recorder.operators
+        self._roots: list[tuple[Leaf, Tensor]] = []  # Gradients that torch must carry further.
+        self.has_hooks = False  # Whether one of those is a parameter's, which has a hook.
 
     def shadows(self, tensors: Sequence[Tensor], are_inputs: bool = False) -> list[Tensor]:
-        """New tensors for the known code to use in place of these, with graphs of their own."""
+        """New tensors for library code to use in place of these, with graphs of their own."""
         start = len(self._shadows)
         for tensor in tensors:
             # An island's output that has no gradient now may have one at another call.
@@ -71,105 +71,115 @@ class Cutter:
             self._inputs.append(self._recorder.add_input(shadow, like=tensor))
             self._positions[id(shadow)] = self._positions[id(leaf)] = len(self._shadows)
             self._shadows.append(shadow)
-        self._count = len(tensors) if are_inputs else self._count
+        self._input_count += len(tensors) * are_inputs
         return self._shadows[start:]
 
-    def require_watched(self, items: Iterable[Any]) -> None:
-        """An object that is not taken apart can cross only if the guard covers it."""
-        for item in items:
-            if id(item) not in self._survey.objects:
+    def is_input(self, item: Any) -> bool:
+        return self._positions.get(id(item), self._input_count) < self._input_count
+
+    def require_watched(self, shape: Shape) -> None:
+        """An object that `flatten` cannot take apart may be passed on only if it is guarded."""
+        for item in opaque_items(shape):
+            if id(item) not in self._snapshot.objects:
                 raise NeedsIsland(f"a {type(item).__name__} passes between two kinds of code")
 
-    def stage(self, handed: Any, is_last: bool) -> tuple[Stage, list[Tensor]]:
-        """Ends a stage that hands this on. Also gives the shadows in it."""
-        recorder, slots, tensors = self._recorder, self.scratch.with_shadows(), list[Tensor]()
-        flatten(handed, own := list[Tensor]())
+    def stage(self, handed: Any, is_last: bool = False) -> tuple[Stage, list[Tensor]]:
+        """Ends a stage whose result is `handed`. Also gives the shadows in that result."""
+        recorder, slots, tensors = self._recorder, self._scratch_to_set(), list[Tensor]()
+        flatten(handed, arguments := list[Tensor]())
         shape = flatten((handed, [holder[name] for holder, name in slots]), tensors)
-        self.require_watched(opaque_items(shape))
-        self._own = len(own)
+        self.require_watched(shape)
+        self._argument_count = len(arguments)
         # A tensor is made by the stage, is a module's own, or is a view of an input.
         made, fixed, views = list[Tensor](), list[Tensor](), list[Tensor]()
         for tensor in {id(x): x for x in tensors}.values():
-            if id(tensor) in self._survey.tensors:
+            may_be_edited = not is_last and any(tensor is x for x in arguments)
+            if id(tensor) in self._snapshot.tensors:
                 fixed.append(tensor)
-            elif not self._passes_as_it_is(tensor, is_last or not any(tensor is x for x in own)):
-                (made if self._base(tensor) is None else views).append(tensor)
+            elif self._needs_copy(tensor, may_be_edited):
+                (made if self._viewed_input(tensor) is None else views).append(tensor)
         made.sort(key=lambda tensor: not tensor.requires_grad)
         values = list(map(recorder.value, made))
         if is_last and any(map(recorder.is_lasting, made)):
             raise Untraceable("it returns a view of a tensor that it did not make")
         for tensor in fixed:
-            recorder.value(tensor)  # so that it is guarded
+            recorder.value(tensor)  # It counts as read, so the guard will cover it.
         steps, effects = recorder.builder.take_steps(), recorder.effects
         derivative = self._derivative([x for x in made if x.requires_grad])
-        recorder.effects = Effects()
+        recorder.effects = SideEffects()
         effects.restore()
 
         pool = {id(x): n for n, x in enumerate([*made, *self._shadows, *fixed, *views])}
-        layouts = [(self._base(x), (x.shape, x.stride(), x.storage_offset())) for x in views]
+        layouts = [(self._viewed_input(x), x.shape, x.stride(), x.storage_offset()) for x in views]
         order = [pool[id(tensor)] for tensor in tensors]
-        stage = Stage(builder(shape), slots, order, fixed, layouts, effects, derivative)  # type: ignore[arg-type]
+        stage = Stage(builder(shape), slots, order, fixed, layouts, effects, derivative)
         self._parts.append((steps, values, derivative.program.reads if derivative else []))
-        if not is_last:  # Until the end, there is no telling which of its results will be needed.
+        if not is_last:  # For now it keeps every result, since later stages may read any.
             stage.program = self._program(steps, values, [x for step in steps for x in step.outs])
         return stage, tensors
 
     def copies(self, stage: Stage) -> list[tuple[int, np.ndarray | None]]:
-        """Which of the latest stage's arguments are copies, each with its original."""
-        results, order = stage.program.results, stage.order[: self._own]
+        """The arguments that the latest stage copies: each one's position, and its original."""
+        results, order = stage.program.results, stage.order[: self._argument_count]
         return [(order.index(n), x) for n, x in enumerate(results) if n in order]
 
-    def differentiate(
-        self, loss: Tensor, parameters: Sequence[Tensor | None]
-    ) -> tuple[list[Tensor | None], Rest]:
+    def differentiate(self, loss: Tensor, parameters: Sequence[Tensor | None]) -> Gradients:
         """Records the backward pass as far as the parameters and the islands' outputs."""
         wanted = self._positions.keys() | set(map(id, parameters))
         leaves = {key: leaf for key, leaf in leaves_of(loss).items() if key in wanted}
-        gradients = quiet_gradients([loss], [*leaves.values()], None) if leaves else ()
-        found = {key: x for key, x in zip(leaves, gradients, strict=True) if x is not None}
-        for key in [key for key in found if key in self._positions or has_hooks(leaves[key])]:
-            self._roots.append((self._real_leaf(leaves[key]), found.pop(key)))
-            self.has_hooks |= has_hooks(leaves[key])
+        found = gradients_by_id([loss], leaves.values(), None)
+        for key in list(found):
+            has_hooks = any(_torch.gradient_hooks_of(leaves[key]))
+            if has_hooks or key in self._positions:
+                self._roots.append((self._real_leaf(leaves[key]), found.pop(key)))
+                self.has_hooks |= has_hooks
         return [found.get(id(x)) for x in parameters], _rest if self._roots else None
 
-    def ending(self, outputs: Sequence[Any], shows_scratch: bool, staged: bool) -> Ending:
-        """Ends the last stage of a function that returns arrays."""
+    def finish(self, result: Any, island_steps: list[IslandStep]) -> Stage | FinalStage:
+        """Ends the last stage, and makes each earlier one keep only what later ones read."""
+        if self._recorder.operators < self._options.min_operators:
+            raise TooSmall
+        last: Stage | FinalStage
+        stages, later = [step.stage for step in island_steps], []
+        if self._options.takes_arrays:
+            last = self._final_stage(result)
+            later = last.program.reads
+        else:
+            stages.append(last := self.stage(result, is_last=True)[0])
+        is_lasting = self._recorder.is_lasting
+        for n, (steps, values, backward) in reversed(list(enumerate(self._parts))):
+            stage, read = stages[n], set(map(storage, [*later, *backward]))
+            kept = [x for x in later if not is_lasting(x)] + backward
+            stage.program = self._program(steps, values, kept)
+            if n < len(island_steps):  # An edit of a copy matters only if the original is used.
+                used = {identity(x) for x in values if storage(x) in read or is_lasting(x)}
+                island_steps[n].copies = [
+                    (position, None if array is None else stage.program.results[made])
+                    for position, array in island_steps[n].copies
+                    if identity(values[made := stage.order[position]]) in used or array is None
+                ]
+            later = [*later, *backward, *stage.program.reads]
+        return last
+
+    def _final_stage(self, outputs: Sequence[Any]) -> FinalStage:
         recorder, shown = self._recorder, list[Any]()
         everything = *outputs, *(gradient for _, gradient in self._roots)
         values = [recorder.value(x) if isinstance(x, Tensor) else x for x in everything]
         steps = recorder.builder.take_steps()
         done = set(map(id, live_steps(steps, values)))
-        for holder, name in self.scratch.with_shadows() if shows_scratch else ():
+        for holder, name in self._scratch_to_set() if self._options.shows_scratch else ():
             shape = flatten(holder[name], tensors := list[Tensor]())
-            self.require_watched(opaque_items(shape))
-            needs, make = list(map(recorder.value, tensors)), partial(_from_arrays, builder(shape))
+            self.require_watched(shape)
+            needs = list(map(recorder.value, tensors))
+            make: Any = partial(_from_arrays, builder(shape))
             if isinstance(holder[name], Distribution):
-                needs = (make := Deferred(recorder.builder, steps, done, shape, needs)).needs  # type: ignore[assignment]
+                make = LazyDistribution(recorder.builder, steps, done, shape, needs)
+                needs = make.needs
             values += needs
             shown.append((holder, name, make))
         rest = next((n for n, output in enumerate(outputs) if output is _rest), None)
-        ending = Ending(len(outputs), [leaf for leaf, _ in self._roots], rest, shown)
-        ending.program = self._program(steps, values, [], staged)
-        return ending
-
-    def compile(self, crossings: list[Crossing], last: Stage | Ending) -> None:
-        """Gives each stage its lasting program, which keeps only what later ones read."""
-        stages = [crossing.stage for crossing in crossings] + [last] * isinstance(last, Stage)
-        later = [] if isinstance(last, Stage) else last.program.reads
-        for n, (steps, values, backward) in reversed(list(enumerate(self._parts))):
-            stage: Any = stages[n]
-            kept = [x for x in later if not self._recorder.is_lasting(x)] + backward
-            read = set(map(storage, [*later, *backward]))
-            watched = [x for x in values if storage(x) in read or self._recorder.is_lasting(x)]
-            stage.program = self._program(steps, values, kept)
-            if n < len(crossings):
-                originals = {identity(x) for x in watched}
-                crossings[n].copies = [
-                    (position, None if array is None else stage.program.results[made])
-                    for position, array in crossings[n].copies
-                    if identity(values[made := stage.order[position]]) in originals or array is None
-                ]
-            later = [*later, *backward, *stage.program.reads]
+        program = self._program(steps, values, [], self._options.staged)
+        return FinalStage(program, len(outputs), [leaf for leaf, _ in self._roots], rest, shown)
 
     def _program(
         self, steps: list[Step], outputs: list[Any], kept: list[Tensor], staged: bool = False
@@ -183,9 +193,8 @@ class Cutter:
         leaves = {key: leaf for each in reached for key, leaf in each.items()}
         weights = [torch.zeros(output.shape, dtype=output.dtype) for output in outputs]
         inputs = [recorder.add_input(weight, like=weight) for weight in weights]
-        with torch._C._EnableTorchFunction(), self._watched():
-            gradients = quiet_gradients(outputs, [*leaves.values()], weights)
-        found = {key: x for key, x in zip(leaves, gradients, strict=True) if x is not None}
+        with _torch.with_function_modes(), self._listen():
+            found = gradients_by_id(outputs, leaves.values(), weights)
         values, b = list(map(recorder.value, found.values())), recorder.builder
         return Derivative(
             Program(b.take_steps(), b.scratch, inputs, values),
@@ -194,25 +203,26 @@ class Cutter:
         )
 
     def _real_leaf(self, leaf: Tensor) -> Leaf:
-        if id(leaf) not in self._positions and id(leaf) not in self._survey.tensors:
+        if id(leaf) not in self._positions and id(leaf) not in self._snapshot.tensors:
             raise Untraceable("it needs the gradient of a tensor that belongs to no module")
         return self._positions.get(id(leaf), leaf)
 
-    def _is_input(self, item: Any) -> bool:
-        return self._positions.get(id(item), self._count) < self._count
+    def _scratch_to_set(self) -> list[Slot]:
+        """Where library code has left a result. The caller itself sets those that hold inputs."""
+        return [(x, key) for x, key in self._snapshot.new_scratch() if not self.is_input(x[key])]
 
-    def _passes_as_it_is(self, tensor: Tensor, is_safe: bool) -> bool:
-        """An island may edit a real tensor, unless known code has yet to hand it a gradient."""
+    def _needs_copy(self, tensor: Tensor, may_be_edited: bool) -> bool:
+        """A shadow's real tensor is passed on as it is, unless an edit could spoil its gradient."""
         if (position := self._positions.get(id(tensor))) is None:
-            return False
+            return True
         is_used = storage(self._inputs[position]) in self._recorder.used
-        return is_safe or not (tensor.requires_grad and is_used)
+        return may_be_edited and tensor.requires_grad and is_used
 
-    def _base(self, tensor: Tensor) -> int | None:
-        """Which of the caller's arrays this is a view of."""
-        for position, given in enumerate(self._shadows[: self._count]):
+    def _viewed_input(self, tensor: Tensor) -> int | None:
+        """Which input this is a view of. Only arrays are sure to have the same layout next time."""
+        for position, given in enumerate(self._shadows[: self._input_count]):
             if storage(given) == storage(tensor) and given.dtype == tensor.dtype:
-                return position if self._takes_arrays else None
+                return position if self._options.takes_arrays else None
         return None
 
 

@@ -1,4 +1,4 @@
-"""A distribution that a replay leaves behind. It is finished only when someone looks at it."""
+"""Computes the distribution that a replay leaves on a policy only if someone looks at it."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -13,15 +13,11 @@ from pg_plugins.tracing.program import live_steps
 from pg_plugins.tracing.trees import builder
 
 
-class Deferred:
-    """Makes the distribution of this `shape`, whose tensors are the `values`.
+class LazyDistribution:
+    """Makes distributions of the `shape` that `flatten` gave, whose tensors are the `values`.
 
-    Args:
-        steps: The whole stage's.
-        done: The ids of those that run in any case.
-
-    Attributes:
-        needs: The blocks of memory that the other steps start from, of which it must get copies.
+    Of a stage's `steps`, those whose ids are `done` run in any case. The others that the
+    distribution depends on are put off. It is called with copies of the memory that it `needs`.
     """
 
     def __init__(

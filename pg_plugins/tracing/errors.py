@@ -4,17 +4,21 @@
 class Untraceable(BaseException):
     """A replay could differ from the function, or would not be faster. The message says why.
 
-    It ends a recording at once. No `except Exception` in the code that it passes through takes it.
+    It is not an `Exception`, so that the code being recorded does not catch it by accident.
     """
 
 
 class NeedsIsland(Untraceable):
-    """The function may yet be traced if a call around this point becomes an island."""
+    """This code cannot be replayed, but the rest may be if the call around it really runs."""
+
+
+class TooSmall(Untraceable):
+    """The function has so few operators that a replay would gain nothing."""
 
 
 class Deviation(Exception):
-    """A replay has met something that its recording did not, and the function must take over."""
+    """A replay has met something that its recording did not, so the function must take over."""
 
 
 class FailedCheck(Deviation):
-    """Known code has asked whether its data is sound, and got an answer that is not the usual."""
+    """A check such as `if x.isfinite().all()` has come out otherwise than in the recording."""

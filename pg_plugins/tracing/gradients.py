@@ -1,25 +1,25 @@
 """Derivatives of recorded code, which stop at the parameters and at what islands have returned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import local
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Rest = Callable[[], None] | None
+from pg_plugins._torch import backward_hooks_of
+
+Gradients = tuple[Sequence[Tensor | None], Callable[[], None] | None]
 
 
-class _Current(local):
-    recording: Any = None
+class _ThreadState(local):
+    cutter: Any = None  # The `StageCutter` of the recording that is under way in this thread.
 
 
-current = _Current()
+current = _ThreadState()
 
 
-def differentiate(
-    loss: Tensor, parameters: Sequence[Tensor | None]
-) -> tuple[Sequence[Tensor | None], Rest]:
+def differentiate(loss: Tensor, parameters: Sequence[Tensor | None]) -> Gradients:
     """`loss.backward()`, for a traced function that may have islands.
 
     Returns the part of each parameter's gradient that can be replayed, and a function that adds
@@ -27,13 +27,9 @@ def differentiate(
     """
     if not loss.requires_grad:
         return [None] * len(parameters), None
-    if current.recording is None:
+    if current.cutter is None:
         return [None] * len(parameters), loss.backward
-    return current.recording.differentiate(loss, parameters)
-
-
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return current.cutter.differentiate(loss, parameters)
 
 
 def leaves_of(tensor: Tensor) -> dict[int, Tensor]:
@@ -49,20 +45,18 @@ def leaves_of(tensor: Tensor) -> dict[int, Tensor]:
     return {id(x.variable): x.variable for x in nodes if hasattr(x, "variable")}
 
 
-def quiet_gradients(
-    outputs: Sequence[Tensor],
-    leaves: Sequence[Tensor],
-    weights: Sequence[Tensor] | None,
-    **options: Any,
-) -> Sequence[Any]:
-    """`torch.autograd.grad`, without the leaves' hooks. They run when the gradient is handed on."""
-    hooks: Any = [(x._backward_hooks, dict(x._backward_hooks)) for x in leaves if x._backward_hooks]
+def gradients_by_id(
+    outputs: Sequence[Tensor], leaves: Iterable[Tensor], weights: Any, create_graph: bool = False
+) -> dict[int, Tensor]:
+    """`torch.autograd.grad`, without the leaves' hooks, which run when they get the gradient."""
+    if not (leaves := [leaf for leaf in leaves if leaf.requires_grad]):
+        return {}
+    hooks = [(table, dict(table)) for table in map(backward_hooks_of, leaves) if table]
     for table, _ in hooks:
         table.clear()
     try:
-        return torch.autograd.grad(
-            outputs, leaves, weights, retain_graph=True, allow_unused=True, **options
-        )
+        found = torch.autograd.grad(outputs, leaves, weights, True, create_graph, allow_unused=True)
     finally:
         for table, entries in hooks:
             table.update(entries)
+    return {id(leaf): x for leaf, x in zip(leaves, found, strict=True) if x is not None}

@@ -1,7 +1,7 @@
-"""Which code is known, and so may be replayed. All other code is foreign, and really runs.
+"""Tells known code, which is the libraries' and may be replayed, from foreign code, which must run.
 
-Known code is the libraries'. What it does depends only on its arguments, on the attributes of its
-objects and on what its names stand for, so a guard can tell when a recording of it is out of date.
+What known code does depends only on its arguments, on the attributes of its objects and on what
+its names stand for, so a guard can tell when a recording of it is out of date.
 """
 
 import gc
@@ -9,23 +9,16 @@ from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch._C._dynamo.guards import dict_version
+from pg_plugins._torch import dict_version
 
 _LIBRARIES = {"gymnasium", "numpy", "pg_plugins", "sb3_contrib", "stable_baselines3"}
 _LIBRARIES |= {"tensordict", "torch", "torchrl"}
-# What those libraries use to hold themselves together.
+# General-purpose modules that those libraries call, which count as known too.
 _PLUMBING = {"_collections_abc", "_weakrefset", "abc", "builtins", "collections", "contextlib"}
 _PLUMBING |= {"copy", "copyreg", "dataclasses", "enum", "functools", "inspect", "namedtuple"}
 _PLUMBING |= {"os", "packaging", "pyvers", "re", "reprlib", "threading", "types", "typing"}
-_PLUMBING |= {
-    "typing_extensions",
-    "warnings",
-    "weakref",
-    "_py_warnings",
-    "linecache",
-    "logging",
-    "annotationlib",
-}
+_PLUMBING |= {"typing_extensions", "warnings", "weakref", "_py_warnings", "linecache", "logging"}
+_PLUMBING |= {"annotationlib"}
 
 
 @lru_cache(4096)
@@ -55,7 +48,7 @@ def is_foreign(function: Any) -> bool:
 
 
 def is_known(function: Any) -> bool:
-    """Whether this is a library's own Python function or method. A mock is neither of the two."""
+    """Whether this is a library's Python function or method. A mock is not, nor is it foreign."""
     plain = function.__func__ if type(function) is MethodType else function
     return type(plain) is FunctionType and not _is_foreign_function(plain)
 
@@ -71,10 +64,11 @@ def foreign_methods(instance: Any) -> set[str]:
 
 
 def members_of(kind: type) -> dict[str, Any]:
-    """The dict behind the read-only view that `vars` gives."""
+    """A class's real dict, of which `vars` gives only a read-only view."""
     return gc.get_referents(vars(kind))[0]
 
 
 @lru_cache(1024)
 def _foreign_members(kind: type, version: int) -> set[str]:
+    """`version` is only a key, which makes the cache miss once the class has changed."""
     return {name for name, member in vars(kind).items() if is_foreign(member)}

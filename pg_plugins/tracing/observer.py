@@ -7,31 +7,23 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import nn
-
+from pg_plugins._torch import MODULE_CALL_CODE
 from pg_plugins.tracing.errors import NeedsIsland, Untraceable
 from pg_plugins.tracing.known import is_known_module
 
-# These call the traced function itself, which its caller vouches for, helpers and all.
+# What these modules call is the traced function, which is replayed even if it is not a library's.
 _CALLERS = ("pg_plugins.tracing.recording", "pg_plugins.tracing.traced")
-_CALLS_ANY_MODULE = nn.Module._wrapped_call_impl.__code__  # an island too
 
 
 class Observer:
-    """Calls `on_foreign` when library code is about to run foreign code.
-
-    Attributes:
-        code: The known functions that ran, each with its globals.
-        owners: The objects whose known methods ran, by id.
-        own_code: The traced function and its helpers, if they are not known code.
-    """
+    """Calls `on_foreign` when library code is about to run foreign code."""
 
     def __init__(self, on_foreign: Callable[[Untraceable, FrameType], None]) -> None:
-        self.code: dict[CodeType, dict[str, Any]] = {}
-        self.owners: dict[int, Any] = {}
-        self.own_code: set[CodeType] = set()
+        self.code: dict[CodeType, dict[str, Any]] = {}  # Library code that ran, with its globals.
+        self.owners: dict[int, Any] = {}  # The objects whose library methods ran, by id.
+        self.own_code: set[CodeType] = set()  # The traced function and its helpers, if foreign.
         self._on_foreign = on_foreign
-        self._import: FrameType | None = None
+        self._import: FrameType | None = None  # What runs during an import is ignored.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -44,7 +36,7 @@ class Observer:
         finally:
             sys.setprofile(previous if callable(previous) else None)
             if not (previous is None or callable(previous)):
-                previous.enable()  # cProfile's
+                previous.enable()  # It is a `cProfile.Profile`, which `setprofile` cannot take.
             if collects:
                 gc.enable()
 
@@ -70,12 +62,13 @@ class Observer:
         if home == "torch.random":
             self._on_foreign(NeedsIsland("it sets torch's generator"), frame)
         self.code[code] = frame.f_globals
-        if code is not _CALLS_ANY_MODULE and (owner := owner_of(frame)) is not None:
+        # Even the call of an island starts in `Module.__call__`, so that does not count.
+        if code is not MODULE_CALL_CODE and (owner := owner_of(frame)) is not None:
             self.owners[id(owner)] = owner
 
 
 def owner_of(frame: FrameType) -> Any:
-    """The object or class whose method this is a call of, or None."""
+    """The `self` or `cls` of the method that runs in this frame, or None."""
     name = frame.f_code.co_varnames[:1]
     return frame.f_locals.get(name[0]) if name in (("self",), ("cls",)) else None
 

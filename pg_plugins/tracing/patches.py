@@ -1,10 +1,12 @@
-"""Attributes that stand in front of some objects' methods for a while, in one thread."""
+"""Redirects one thread's calls of some methods for a while, by hiding them behind attributes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from threading import Lock, get_ident
 from typing import Any
 
-CALL = "__call__"  # of a module, hooks and all
+from pg_plugins._torch import COMPILED_CALL, PLAIN_CALL
+
+CALL = "__call__"  # Stands for the whole call of a module, with its hooks.
 _LOCK = Lock()
 _MISSING = object()
 Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -13,16 +15,16 @@ Handler = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 class Patch:
     """While it is on, a call of `owner`'s `method` goes to `handler(args, kwargs)`."""
 
-    # With no dict, it is not taken for a part of its owner that must be guarded.
+    # Since it has no `__dict__`, the guard does not take it for a part of its owner.
     __slots__ = ("_handler", "_hidden", "_name", "_owner", "_thread", "calls")
 
     def __init__(self, owner: Any, method: str, handler: Handler) -> None:
-        # Torch looks for this attribute first, where `compile` has replaced a module's call.
-        self._name = "_compiled_call_impl" if method == CALL else method
+        # Python ignores an instance's `__call__`, but torch looks for a compiled call there.
+        self._name = COMPILED_CALL if method == CALL else method
         self._owner, self._handler = owner, handler
-        self._hidden: Any = _MISSING
+        self._hidden: Any = _MISSING  # The attribute that it has taken the place of.
         self._thread = 0
-        self.calls = 0  # since it was last put on
+        self.calls = 0  # Counted since it was last put on.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if get_ident() == self._thread:
@@ -36,8 +38,8 @@ class Patch:
     def original(self) -> Callable[..., Any]:
         if self._hidden is not _MISSING and self._hidden is not None:
             return self._hidden
-        if self._name == "_compiled_call_impl":
-            return self._owner._call_impl
+        if self._name == COMPILED_CALL:
+            return getattr(self._owner, PLAIN_CALL)
         kind = type(self._owner)
         member = next(vars(x)[self._name] for x in kind.__mro__ if self._name in vars(x))
         return member.__get__(self._owner, kind)
@@ -56,34 +58,25 @@ class Patch:
                 del attributes[self._name]
             elif above is self:
                 attributes[self._name] = self._hidden
-            while isinstance(above, Patch) and above is not self:  # Another thread's covers it.
+            while isinstance(above, Patch) and above is not self:  # A later patch hides this one.
                 if above._hidden is self:
                     above._hidden = self._hidden
                 above = above._hidden
 
 
-class Patches:
-    """A block in which all of them are on."""
-
-    def __init__(self, patches: Iterable[Patch]) -> None:
-        self._patches = list(patches)
-
-    def __bool__(self) -> bool:
-        return bool(self._patches)
-
-    def remove(self, patch: Patch) -> None:
-        patch.off()
-        self._patches = [other for other in self._patches if other is not patch]
+class Patches(list[Patch]):
+    """A block in which all of these patches are on."""
 
     def __enter__(self) -> None:
-        for patch in self._patches:
+        for patch in self:
             patch.on()
 
     def __exit__(self, *_: Any) -> None:
-        for patch in self._patches:
+        for patch in self:
             patch.off()
 
     def without(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls `function` with the patches off."""
         self.__exit__()
         try:
             return function(*args)
@@ -92,12 +85,8 @@ class Patches:
 
 
 def unpatched(owner: Any, name: str) -> Any:
-    """The owner's own attribute of that name, or None."""
+    """The owner's own attribute of that name, looking past any patches. None if it has none."""
     value = vars(owner).get(name)
     while isinstance(value, Patch):
         value = value._hidden
     return None if value is _MISSING else value
-
-
-def has_patch(owner: Any) -> bool:
-    return any(isinstance(value, Patch) for value in vars(owner).values())

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tag, Tensor, nn
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from pg_plugins import _torch
+from pg_plugins._torch import OpOverload, set_grad_enabled
 from pg_plugins.tracing import activations, kernels, large  # noqa: F401 (the first adds to the rules)
 from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
-from pg_plugins.tracing.effects import Effects
+from pg_plugins.tracing.call_state import SideEffects
 from pg_plugins.tracing.errors import NeedsIsland, Untraceable
 from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
 from pg_plugins.tracing.validation import unvalidated
@@ -29,36 +29,33 @@ _READS_DATA = "Python reads the values of a tensor"
 # These hand a tensor's values to Python without running an operator.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_ONEDNN_SWITCH = Lock()  # It is global: two threads that overlap would leave it off.
+_ONEDNN_SWITCH = Lock()  # The setting is global, so two threads could leave oneDNN off.
 
 
-class Recorder(TorchDispatchMode):
-    """Calls `fail`, which must raise, on meeting what cannot be replayed.
+class OperatorRecorder(_torch.TorchDispatchMode):
+    """Gives each tensor a *value*, which is the builder's name for where a replay keeps it.
 
     Args:
         watched: The storages that the function may read besides its inputs.
         copies: Whether other code may write to those or to the inputs while the function runs.
-
-    Attributes:
-        used: The storages of the inputs and the watched tensors that operators have read.
-        transcript: What Python decided. It is equal for two equivalent calls.
+        fail: Is called with anything that cannot be replayed, and must raise.
     """
 
     def __init__(
         self, watched: Collection[int], copies: bool, fail: Callable[[Untraceable], NoReturn]
     ) -> None:
         super().__init__()
-        self.builder, self.effects = Builder(), Effects()
-        self.used: set[int] = set()
-        self.transcript: list[Any] = []
+        self.builder, self.effects = Builder(), SideEffects()
+        self.used: set[int] = set()  # The storages of the inputs and watched tensors that it read.
+        self.transcript: list[Any] = []  # Equal for two calls that ran the same operators.
         self.allows_checks, self.operators = True, 0
         self._watched, self._copies, self._fail = watched, copies, fail
-        self._given: set[int] = set()  # the storages of inputs, and of their values
-        self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # id -> tensor, value, version
-        self._versions: Counter[int] = Counter()  # storage -> writes in place
+        self._given: set[int] = set()  # The storages of inputs, and of their values.
+        self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # Tensor, value and version.
+        self._versions: Counter[int] = Counter()  # Counts the writes to each storage.
 
     def add_input(self, tensor: Tensor, like: Tensor) -> Tensor:
-        """The value through which a replay is given the real tensor that `tensor` stands for."""
+        """Makes `tensor` an input of the replay. It stands in for the real tensor `like`."""
         _require_plain(like)
         value = self.builder.allocate(tensor.shape, tensor.dtype)
         self._given |= {storage(tensor), storage(value)}
@@ -79,16 +76,16 @@ class Recorder(TorchDispatchMode):
         return {key for key in self.used if key in self._watched}
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Surrounds the recorder's own work, which is no part of the function."""
+    def bookkeeping(self) -> Iterator[None]:
+        """A block for the tracer's own work. It is not recorded, and errors go to `fail`."""
         profile = sys.getprofile()
         sys.setprofile(None)
         try:
-            with torch._C.DisableTorchFunction():
+            with _torch.without_function_modes():
                 yield
         except Untraceable as failure:
             self._fail(failure)
-        except Exception as error:  # The function is called again, and may raise it for itself.
+        except Exception as error:  # If it is the function's fault, the eager call raises it.
             self._fail(Untraceable(f"an operator cannot be recorded: {error}"))
         finally:
             sys.setprofile(profile)
@@ -112,7 +109,7 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with self.attempt():
+        with self.bookkeeping():
             written = [tensor for tensor in _written_by(op, args) if tensor.numel()]
             self._before(op, args, kwargs, written)
             result = op(*args, **kwargs)
@@ -122,13 +119,13 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _before(self, op: OpOverload, args: Any, kwargs: Any, written: list[Tensor]) -> None:
-        """Lets an operator run only if whatever it does can be taken back."""
+        """Lets an operator run only if whatever it does can be undone."""
         if op.namespace != "aten":
             raise NeedsIsland(f"it calls {op}")
         if list(tensors_in(list(kwargs.values()))) or kwargs.get("generator") is not None:
             raise NeedsIsland(f"it gives {op} an output or a generator")
         for tensor in args[:1] if Tag.inplace_view in op.tags else written:
-            self.value(tensor)  # while it still has its old shape
+            self.value(tensor)  # This must happen while it still has its old shape.
         if any(storage(tensor) in self._given for tensor in written):
             raise NeedsIsland("it changes its input in place")
         lasting = [tensor for tensor in written if storage(tensor) in self._watched]
@@ -142,7 +139,7 @@ class Recorder(TorchDispatchMode):
         results = list(tensors_in(result))
         for tensor in results:
             _require_plain(tensor)
-        if name == "lift_fresh":  # a tensor made from Python's numbers
+        if name == "lift_fresh":  # This makes a tensor of Python's numbers.
             self.transcript.append(result.numpy().tobytes())
             values = args
         else:
@@ -164,11 +161,11 @@ class Recorder(TorchDispatchMode):
                 self._bind(tensor, value)
 
     def _is_check(self, op: OpOverload, values: Any) -> bool:
-        """Whether Python asks if `all` or `any` holds, while a replay could still be called off.
+        """Whether Python reads the result of `all` or `any` before the stage has any side effect.
 
-        That is how code guards against bad data, so the answer is nearly always the same.
+        Such a check for bad data nearly always gives one answer. If not, the replay is abandoned.
         """
-        if op is not aten._local_scalar_dense.default or not self.allows_checks:
+        if op is not _torch.item_operator or not self.allows_checks:
             return False
         b = self.builder
         effects = (step.has_effect and step.function is not kernels.expect for step in b.steps)
@@ -204,7 +201,7 @@ class Recorder(TorchDispatchMode):
         if name.startswith(("as_strided", "resize", "set")):
             raise Untraceable(f"{name} depends on the layout of memory")
 
-        source = name, (*values, *kwargs.values())  # so that no pattern overlooks an option
+        source = name, (*values, *kwargs.values())  # Rules that fuse operators must see options.
         if not kwargs and (value := large.lower(b, op, result, values)) is not None:
             return [value]
         lower = RULES.get(name) or (RANDOM_FILLS.get(name) if _in_place(op) else None)
@@ -223,7 +220,7 @@ class Recorder(TorchDispatchMode):
         if not random and all(map(b.is_constant, tensors_in(values))):
             return [b.constant(tensor.detach(), tensor.dtype) for tensor in tensors_in(result)]
         if random and name.endswith("_like"):
-            # The draws fill memory in order, so the model for them must be laid out as it was here.
+            # The draws fill memory in order, so their template must be laid out as it was here.
             values = (b.adopt(torch.empty_like(result)), *values[1:])
         made = self._through_torch(op, values, kwargs, result, has_effect=random)
         b.sources[identity(made[0])] = source
@@ -237,16 +234,16 @@ class Recorder(TorchDispatchMode):
 
         def plain(args: Any, *outs: Tensor) -> None:
             outer_mode = torch.is_grad_enabled()
-            torch._C._set_grad_enabled(grad_mode)  # A context manager would take as long as `op`.
+            set_grad_enabled(grad_mode)  # A context manager would take as long as `op`.
             try:
-                results = op._op(*args, **kwargs)
+                results = kernel(*args, **kwargs)
             finally:
-                torch._C._set_grad_enabled(outer_mode)
+                set_grad_enabled(outer_mode)
             for out, made in zip(outs, tensors_in(results), strict=True):
                 out.copy_(made)
 
         # Some kernels, such as the LSTM's, read the grad mode and take dense memory for granted.
-        grad_mode = torch.is_grad_enabled()
+        grad_mode, kernel = torch.is_grad_enabled(), _torch.kernel_of(op)
         b, results = self.builder, list(tensors_in(result))
         if large.takes_images(op, values):
             values = map_tensors(partial(large.channels_last, b), values)
@@ -266,7 +263,7 @@ class Recorder(TorchDispatchMode):
 class _PythonCalls(TorchFunctionMode):
     """Sees the calls that matter to a recorder but do not reach it as one operator."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: OperatorRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 
@@ -276,7 +273,7 @@ class _PythonCalls(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
         if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
-            with recorder.attempt():
+            with recorder.bookkeeping():
                 raise Untraceable(_READS_DATA)
         if func is torch.lstm and len(args[0]) == 1:
             # For one step, preparing the fused kernel takes ten times as long as the arithmetic.
@@ -285,9 +282,9 @@ class _PythonCalls(TorchFunctionMode):
         if func is not torch.nn.functional.one_hot:
             return func(*args, **kwargs)
         # Torch reads the indices to check their range, which the NumPy form does by itself.
-        with _disable_current_modes():
+        with _torch.without_dispatch_modes():
             result, args = func(*args, **kwargs), (*args, *kwargs.values())
-            with recorder.attempt():
+            with recorder.bookkeeping():
                 if args[1:] != result.shape[-1:]:
                     raise Untraceable(_READS_DATA)
                 recorder.note(aten.one_hot.default, args, {}, result)
@@ -300,11 +297,11 @@ def _in_place(op: OpOverload) -> bool:
 
 
 def _written_by(op: OpOverload, args: Sequence[Any]) -> list[Tensor]:
-    if op is aten.native_batch_norm.default:  # its schema omits the running statistics
+    if op is aten.native_batch_norm.default:  # Its schema omits the running statistics.
         return list(tensors_in(args[3:5])) if args[5] else []
     if Tag.inplace_view in op.tags:
         return []
-    formal = zip(op._schema.arguments, args, strict=False)
+    formal = zip(_torch.arguments_of(op), args, strict=False)
     return list(tensors_in([arg for a, arg in formal if a.alias_info and a.alias_info.is_write]))
 
 

@@ -1,167 +1,129 @@
-"""The first call of a function, in which known code is recorded and islands really run.
+"""The first call of a function, in which library code is recorded and islands really run.
 
-The known code is recorded on shadows: tensors that only it ever sees. At an island, what it has
-done is taken back, and done again by the new stage. So the island gets the very bits, and the very
-graph, that later calls will give it. What it returns gets shadows in turn.
+Library code is recorded on shadows: stand-in tensors that foreign code never sees. At each island,
+what the library code has done is undone, and done again by replaying it. So the island gets the
+same bits and the same autograd graph as in later calls. Its results get shadows in turn.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import FrameType
 from typing import Any, NoReturn
 
-from torch import Tensor
-
-from pg_plugins.tracing.cutting import Cutter
+from pg_plugins.tracing.call_state import CallState, intercepting
+from pg_plugins.tracing.cutting import Options, StageCutter
 from pg_plugins.tracing.errors import Deviation, NeedsIsland, Untraceable
-from pg_plugins.tracing.gradients import Rest, current
-from pg_plugins.tracing.islands import Island, Islands
+from pg_plugins.tracing.gradients import current
+from pg_plugins.tracing.island_call import IslandCall, current_settings, settings_since
+from pg_plugins.tracing.islands import Island, IslandFinder
 from pg_plugins.tracing.observer import Observer
-from pg_plugins.tracing.plan import Crossing, Plan
-from pg_plugins.tracing.recorder import Recorder
-from pg_plugins.tracing.run import Run, intercepting
-from pg_plugins.tracing.settings import current_settings, settings_since
-from pg_plugins.tracing.survey import Slot, Survey
-from pg_plugins.tracing.trees import opaque_items
+from pg_plugins.tracing.plan import IslandStep, ReplayPlan
+from pg_plugins.tracing.recorder import OperatorRecorder
+from pg_plugins.tracing.snapshot import Slot, Snapshot
 
 
-class Recording:
-    """One attempt to make a plan. Use it in a `with` block.
-
-    Args:
-        admit: Is shown each island before it runs, and may raise `Untraceable`.
-        allows_checks: Whether a replay may be called off by a check of its data.
-        takes_arrays: Whether the function's inputs are always laid out alike in memory.
-
-    Attributes:
-        changed: What the islands have changed.
-        found_island: Whether it has failed in a way that one more island may mend.
-    """
+class RecordedCall:
+    """One attempt to make a plan. Close it afterwards."""
 
     def __init__(
-        self,
-        run: Run,
-        survey: Survey,
-        islands: Islands,
-        admit: Callable[[Island], None],
-        allows_checks: bool,
-        takes_arrays: bool,
+        self, state: CallState, snapshot: Snapshot, islands: IslandFinder, options: Options
     ) -> None:
-        self._run, self._survey, self._islands, self._admit = run, survey, islands, admit
-        run.islands, run.scratch = list(islands.found.values()), survey.scratch
-        self.recorder = Recorder(survey.storages, bool(run.islands), self._fail)
-        self.recorder.allows_checks = allows_checks
+        self._state, self._snapshot, self._islands = state, snapshot, islands
+        state.islands, state.scratch = islands.find(snapshot.objects), snapshot.scratch
+        self.recorder = OperatorRecorder(snapshot.storages, bool(state.islands), self._fail)
+        self.recorder.allows_checks = not options.staged
         self.observer = Observer(self._fail)
-        self.changed: list[Slot] = []
-        self.found_island = False
-        self._cutter = Cutter(self.recorder, survey, self._watched, takes_arrays)
-        self._crossings: list[Crossing] = []
-        self._patches = intercepting(run.islands, self._cross)
-        self._settings, self._watching = current_settings(), ExitStack()
+        self.island_steps: list[IslandStep] = []
+        self.changed: list[Slot] = []  # The Python state that islands have changed.
+        self.found_island = False  # Whether it has failed in a way that a new island may mend.
+        self._cutter = StageCutter(self.recorder, snapshot, self._listen, options)
+        self._patches, self._admit = intercepting(state.islands, self._at_island), options.admit
+        self._settings, self._listening = current_settings(), ExitStack()
         self._failure: Untraceable | None = None
 
-    def record(self, end: Callable[[Cutter, Any], Any]) -> Plan:
-        """Runs all but the last stage, which `end` makes of the function's result.
-
-        If it raises `Untraceable`, `run.again` gives the result.
-        """
-        run, recorder, cutter = self._run, self.recorder, self._cutter
+    def record(self) -> ReplayPlan:
+        """Runs all but the plan's last stage, or raises `Untraceable`."""
+        state, recorder, cutter, snapshot = self._state, self.recorder, self._cutter, self._snapshot
         try:
-            with recorder.attempt():
-                shadows = cutter.shadows(run.inputs, are_inputs=True)
+            with recorder.bookkeeping():
+                shadows = cutter.shadows(state.inputs, are_inputs=True)
             with self._patches:
-                self._survey.look()
+                snapshot.take()
                 try:
-                    with self._watched():
-                        result = run.function(*shadows)
+                    with self._listen():
+                        result = state.function(*shadows)
                     self._require_same_state()
-                except Exception as error:  # The real call will raise it again.
-                    self._survey.restore()
-                    raise Untraceable(f"it raises {type(error).__name__}") from error
-                except BaseException:
-                    self._survey.restore()
+                except BaseException as error:
+                    snapshot.restore()
+                    if isinstance(error, Exception):  # The eager call will raise it again.
+                        raise Untraceable(f"it raises {type(error).__name__}") from error
                     raise
-            with recorder.attempt():
-                last = end(cutter, result)
-                cutter.compile(self._crossings, last)
+            with recorder.bookkeeping():
+                last = cutter.finish(result, self.island_steps)
         finally:
             recorder.effects.restore()
-            cutter.scratch.put_back_real_values()
-        names = [self._islands.name(crossing.island) for crossing in self._crossings]
-        names += ["a hook on a parameter"] * cutter.has_hooks
-        return Plan(self._crossings, last, run.islands, run.scratch, list(dict.fromkeys(names)))
+            snapshot.restore_scratch()
+        names = [self._islands.describe(step.island) for step in self.island_steps]
+        names = list(dict.fromkeys(names + ["a hook on a parameter"] * cutter.has_hooks))
+        return ReplayPlan(self.island_steps, last, state.islands, state.scratch, names)
 
-    def __enter__(self) -> Recording:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        """Its parts refer to each other, and would keep every tensor until the collector ran."""
+    def close(self) -> None:
+        """Frees the tensors at once, which the cycles among these objects would otherwise keep."""
         for part in (self._cutter, self.recorder, self.observer, self):
             vars(part).clear()
 
-    def differentiate(
-        self, loss: Tensor, parameters: Sequence[Tensor | None]
-    ) -> tuple[list[Tensor | None], Rest]:
-        return self._cutter.differentiate(loss, parameters)
+    def _at_island(self, island: Island, args: Any, kwargs: Any) -> Any:
+        """Ends a stage, replays it, runs the island, and gives its result in shadows."""
+        cutter = self._cutter
+        self._listening.close()
+        self._require_same_state()
+        with self.recorder.bookkeeping():
+            island = replace(island, shortcuts=self._admit(island))
+            with self._refusing(island):
+                stage, tensors = cutter.stage((args, kwargs, settings_since(self._settings)))
+            step = IslandStep(stage, island, cutter.copies(stage))
+        call = self._really_run(step)
+        with self.recorder.bookkeeping(), self._refusing(island):
+            if isinstance(call.outcome, Exception):
+                raise Untraceable(f"{island.reason} raises an error")
+            if call.hooks_a_copy:
+                raise NeedsIsland
+            cutter.require_watched(call.outcome[0])
+            shadows = cutter.shadows(call.outputs)
+        step.copies = [(n, None if n in call.edits else x) for n, x in step.copies]
+        step.outcome = call.outcome
+        step.layouts = [(x.shape, x.dtype, x.requires_grad) for x in shadows]
+        self.island_steps.append(step)
+        self._state.receive(call)
+        self._listen()
+        return call.deliver(args, kwargs, tensors, shadows)
 
-    def _cross(self, island: Island, args: Any, kwargs: Any) -> Any:
-        island = replace(island)  # Each crossing has shortcuts of its own.
-        with self._unwatched():
-            self._require_same_state()
-            with self.recorder.attempt():
-                self._admit(island)
-                handed = args, kwargs, settings_since(self._settings)
-                with self._refusing(island):
-                    stage, tensors = self._cutter.stage(handed, is_last=False)
-                crossing = Crossing(stage, island)
-                crossing.copies = self._cutter.copies(stage)
-            self._cutter.scratch.put_back_real_values()
-            try:
-                visit = self._patches.without(crossing.visit, self._run)
-            except Deviation as error:
-                self._fail(Untraceable(str(error)))
-            finally:
-                self.changed += self._survey.changes()
-                self._survey.look()
-                self._cutter.scratch.note_real_values()
-            crossing.outcome = visit.outcome
-            with self.recorder.attempt(), self._refusing(island):
-                if isinstance(visit.outcome, Exception):
-                    raise Untraceable(f"{island.reason} raises an error")
-                if visit.hooks_a_copy:
-                    raise NeedsIsland
-                self._cutter.require_watched(opaque_items(visit.outcome[0]))
-                shadows = self._cutter.shadows(visit.outputs)
-            crossing.copies = [(n, None if n in visit.edits else x) for n, x in crossing.copies]
-            crossing.layouts = [(x.shape, x.dtype, x.requires_grad) for x in shadows]
-            self._crossings.append(crossing)
-            self._run.receive(visit)
-            self._cutter.scratch.put_back_inputs()
-        return visit.deliver(args, kwargs, tensors, shadows)
-
-    @contextmanager
-    def _watched(self) -> Iterator[None]:
-        outer, self._watching = self._watching, ExitStack()
+    def _really_run(self, step: IslandStep) -> IslandCall:
+        """Runs a stage and its island with no shadow left in any scratch attribute."""
+        snapshot = self._snapshot
+        taken_out = snapshot.restore_scratch()
         try:
-            with self._watching:
-                self._watch()
-                yield
+            call = self._patches.without(step.run, self._state)
+        except Deviation as error:
+            self._fail(Untraceable(str(error)))
         finally:
-            self._watching = outer
+            self.changed += snapshot.changes()
+            snapshot.take()
+        # No stage sets an attribute that holds an input, so it gets its shadow back.
+        for holder, name, shadow, real in taken_out:
+            if holder.get(name) is real and self._cutter.is_input(shadow):
+                holder[name] = shadow
+        return call
 
-    @contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        self._watching.close()
-        yield
-        self._watch()
-
-    def _watch(self) -> None:
-        self._watching.callback(setattr, current, "recording", current.recording)
-        current.recording = self
-        self._watching.enter_context(self.recorder.listening())
-        self._watching.enter_context(self.observer.watching())
+    def _listen(self) -> ExitStack:
+        """Records what runs from now until the result is closed."""
+        self._listening.callback(setattr, current, "cutter", current.cutter)
+        current.cutter = self._cutter
+        self._listening.enter_context(self.recorder.listening())
+        self._listening.enter_context(self.observer.watching())
+        return self._listening
 
     def _fail(self, failure: Untraceable, frame: FrameType | None = None) -> NoReturn:
         if self._failure is None:
@@ -172,15 +134,15 @@ class Recording:
 
     @contextmanager
     def _refusing(self, island: Island) -> Iterator[None]:
-        """If this island cannot be cut out of the function, a larger one must take its place."""
+        """If this call cannot be cut out of the function, one around it must be the island."""
         try:
             yield
         except NeedsIsland as error:
-            self._islands.refuse(island)
+            self._islands.refused.add(island.key)
             raise NeedsIsland(island.reason) from error
 
     def _require_same_state(self) -> None:
-        scratch = {(id(holder), name) for holder, name in self._survey.scratch}
-        changes = {(id(container), key) for container, key in self._survey.changes()}
-        if self._failure or changes - scratch:  # Python drops an error that a finaliser raises.
+        scratch = {(id(holder), name) for holder, name in self._snapshot.scratch}
+        changes = {(id(container), key) for container, key in self._snapshot.changes()}
+        if self._failure or changes - scratch:  # A failure inside a finaliser is not raised.
             self._fail(Untraceable("it changes Python state"))

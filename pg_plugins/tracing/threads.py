@@ -1,7 +1,7 @@
 """Keeps small computations on one thread, where a pool would cost more than it saves.
 
-Large ones get torch's pool alone. NumPy's BLAS has a pool of its own, and since the idle threads of
-each spin, using both in turn can be ten times as slow.
+Large ones get torch's pool but not that of NumPy's BLAS. The idle threads of each pool keep a core
+busy, so using both in turn can be ten times as slow.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def one_thread(*, torch_too: bool = True) -> Iterator[None]:
 
 
 def threads_for(work: int, enabled: bool = True) -> AbstractContextManager[None]:
-    """No threads for a pass of `work` multiply-adds that is too small to share; else torch's."""
+    """A block with as many threads as suit a pass of `work` multiply-adds."""
     if work < _CONTENDED.start or not enabled:
         return _UNLIMITED
     return one_thread(torch_too=work in _CONTENDED)

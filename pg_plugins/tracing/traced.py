@@ -1,8 +1,9 @@
-"""The fast callable: when to replay, and when to just call the function."""
+"""The fast callable, which replays a function when it can and otherwise just calls it."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from threading import RLock
@@ -12,19 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.tracing.cutting import Cutter
+from pg_plugins._torch import set_grad_enabled
+from pg_plugins.tracing.cache import PlanCache, Watched
+from pg_plugins.tracing.call_state import CallState
+from pg_plugins.tracing.cutting import Options
 from pg_plugins.tracing.errors import Deviation, FailedCheck, Untraceable
 from pg_plugins.tracing.islands import Island
-from pg_plugins.tracing.plan import Ending, Plan
-from pg_plugins.tracing.run import Run
-from pg_plugins.tracing.shortcuts import add_shortcuts
+from pg_plugins.tracing.plan import ReplayPlan
+from pg_plugins.tracing.shortcuts import shortcuts_in
 from pg_plugins.tracing.validation import unvalidated
-from pg_plugins.tracing.watch import Plans, Watch
 
 _layout = attrgetter("shape", "dtype")
 
 
-class _Declined(BaseException):
+class _HasIsland(BaseException):
     """Ends a recording that was wanted only if it had no islands."""
 
 
@@ -42,7 +44,7 @@ class Traced:
         gradients: whether the function differentiates. If not, it runs under `no_grad`.
         trains: whether it does so by :func:`differentiate` alone, which can pass through islands.
         ignored: attributes of plain objects that the function sets before it reads them.
-        shows_ignored: whether a replay sets those too.
+        shows_ignored: whether a replay sets those attributes too.
         prepare: puts the modules into the mode that the function needs. Called only when needed.
         enabled: False always calls the function itself.
     """
@@ -60,129 +62,120 @@ class Traced:
         device: torch.device | str = "cpu",
         enabled: bool = True,
     ) -> None:
-        self._gradients, self._trains, self._prepare = gradients or trains, trains, prepare
-        self._watch = Watch(watch, self._gradients, ignored)
+        self._function, self._prepare = function, prepare
+        self._gradients, self._trains = gradients or trains, trains
+        self._watched = Watched(watch, self._gradients, ignored)
+        self._plans = PlanCache(self._watched, Options(self._admit, shows_ignored))
         self._device = torch.device(device)
-        self._off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
-        self._off = self._off if enabled else "tracing is turned off"
-        self._lock = RLock()  # a program has one set of arrays
+        why_off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
+        self._why_off = why_off if enabled else "tracing is turned off"
+        self._lock = RLock()  # A program has one set of arrays, which threads cannot share.
         self._others: dict[Hashable, Traced] = {}
-        self._start(function, shows_ignored)
 
     def alongside(
         self, function: Callable[..., Any], *constants: Hashable, shows_ignored: bool = False
     ) -> Traced:
-        """Another function of the same modules, after `constants`. One `check` serves both."""
+        """Traces `function(*constants, ...)` of the same modules. One `check` serves both."""
         other = self._others.get((function, constants))
         if other is None:
             other = self._others[function, constants] = copy(self)
-            other._start(partial(function, *constants), shows_ignored)
+            other._function = partial(function, *constants)
+            other._plans = PlanCache(self._watched, Options(self._admit, shows_ignored))
         return other
-
-    def _start(self, function: Callable[..., Any], shows_ignored: bool) -> None:
-        self._function, self._shows_ignored = function, shows_ignored
-        self._staged = self._declines_islands = False
-        self._plans = Plans(self._watch, self._end, self._admit)
-        self._latest: Plan | str = "it has not run yet"
 
     @property
     def replayed(self) -> bool:
         """Whether the latest call was a replay, with or without islands."""
-        return isinstance(self._latest, Plan)
+        return isinstance(self._plans.latest, ReplayPlan)
 
     @property
     def met_foreign_code(self) -> bool:
         """Whether the latest call had an island."""
-        return isinstance(self._latest, Plan) and bool(self._latest.crossings)
+        return isinstance(plan := self._plans.latest, ReplayPlan) and bool(plan.island_steps)
 
     @property
     def status(self) -> str:
         """The latest call's path, which is "traced" and any islands, or "eager" and the reason."""
-        if isinstance(self._latest, str):
-            return f"eager: {self._latest}"
-        names = ", ".join(self._latest.names)
-        return f"traced, with islands: {names}" if names else "traced"
+        if isinstance(latest := self._plans.latest, str):
+            return f"eager: {latest}"
+        return f"traced, with islands: {', '.join(latest.names)}" if latest.names else "traced"
 
     def __call__(self, *arrays: np.ndarray) -> list[Any]:
         with self._lock:
-            # No guard knows the mode of a module that only foreign code uses.
-            if isinstance(self._latest, str) or self._latest.islands:
+            # The guard does not see the mode of a module that only foreign code uses.
+            if isinstance(latest := self._plans.latest, str) or latest.islands:
                 self._prepare()
-                if not self._watch.holds():
-                    self._watch.drop()
+                self._watched.check()
             else:
                 self.check()
             return self.unchecked(*arrays)
 
     def holds(self) -> bool:
-        """Whether the traces still hold. They are kept in any case."""
-        return self._watch.holds()
+        """Whether the traces are still valid. Unlike `check`, it never drops them."""
+        return self._watched.holds()
 
     def check(self) -> bool:
-        """Whether the traces still hold. If not, they are dropped."""
-        if self._watch.holds():
+        """Whether the traces are still valid. If not, they are dropped."""
+        if self._watched.holds():
             return True
         self._prepare()
-        if self._watch.holds():
-            return True
-        self._watch.drop()
-        return False
+        return self._watched.check()
 
     def unchecked(self, *arrays: np.ndarray) -> list[Any]:
         """A call that skips `check`, for loops in which no other code can run."""
-        key = tuple(map(_layout, arrays))
-        plan = self._plans.get(key)
-        if plan is None or plan.crossings:
+        key, plans = tuple(map(_layout, arrays)), self._plans
+        plan = plans.get(key)
+        if plan is None or plan.island_steps:
             return self._with_real_code(key, plan, arrays)
         program = plan.last.program
         for position, buffer in program.inputs:
             buffer[...] = arrays[position]
-        self._watch.replays += 1
-        self._latest = plan
+        self._watched.replays += 1
+        plans.latest = plan
         try:
             outputs = program.run()
         except Deviation as deviation:
-            return self._eagerly(self._run(arrays), str(deviation))
+            return self._eagerly(self._begin(arrays), str(deviation))
         return outputs if len(outputs) == plan.last.count else plan.last.finish(outputs)
 
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
-        """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
-        layout = tuple((array.shape[1:], array.dtype) for array in arrays)
-        keys: dict[int, Hashable] = {}
+        """`unchecked`, as a function of which rows of `arrays` to use. Unread arrays are free."""
+        keys, plans = dict[int, Hashable](), self._plans
 
         def call(rows: np.ndarray) -> list[Any]:
             if (count := len(rows)) not in keys:
-                keys[count] = tuple([((count, *shape), dtype) for shape, dtype in layout])
-            plan = self._plans.get(keys[count])
-            if plan is None:
-                return self.unchecked(*[array[rows] for array in arrays])
-            if plan.crossings:
-                return self._with_real_code(keys[count], plan, [x.take(rows, 0) for x in arrays])
+                keys[count] = tuple([((count, *x.shape[1:]), x.dtype) for x in arrays])
+            plan = plans.get(keys[count])
+            if plan is None or plan.island_steps:
+                chosen = [x[rows] if plan is None else x.take(rows, 0) for x in arrays]
+                return self._with_real_code(keys[count], plan, chosen)
             program = plan.last.program
             for position, buffer in program.inputs:
                 arrays[position].take(rows, 0, buffer, "clip")
-            self._watch.replays += 1
-            self._latest = plan
+            self._watched.replays += 1
+            plans.latest = plan
             try:
                 return plan.last.finish(program.run())
             except Deviation as deviation:
-                return self._eagerly(self._run([array[rows] for array in arrays]), str(deviation))
+                return self._eagerly(self._begin([x[rows] for x in arrays]), str(deviation))
 
         return call
 
     def has_no_islands(self, *arrays: np.ndarray) -> bool:
-        """Whether a call would replay everything, and so may be moved or split. Runs nothing."""
-        key = tuple(map(_layout, arrays))
-        if key not in self._plans and not self._off:
-            self._declines_islands = True
+        """Whether a call would run no foreign code, and so may be moved or split. Runs none."""
+
+        def decline(island: Island) -> Any:
+            self._admit(island)
+            raise _HasIsland(f"{island.reason} must really run")
+
+        key, plans = tuple(map(_layout, arrays)), self._plans
+        if key not in plans and not self._why_off:
             try:
-                with self._running():
-                    self._plans.record(key, self._run(arrays))
-            except (_Declined, Untraceable) as failure:
-                self._latest = str(failure)
-            finally:
-                self._declines_islands = False
-        return key in self._plans and not self._plans[key].names
+                with self._modes():
+                    plans.record(key, self._begin(arrays), replace(plans.options, admit=decline))
+            except (_HasIsland, Untraceable) as failure:
+                plans.latest = str(failure)
+        return key in plans and not plans[key].names
 
     def staged(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, for a function that returns a function of one more tensor.
@@ -190,8 +183,8 @@ class Traced:
         What the outer function computes from `arrays` is done once, not at each call. The inner
         one must draw no random numbers.
         """
-        if not self._staged:
-            self._outer, self._staged, self._plans.allows_checks = self._function, True, False
+        if not self._plans.options.staged:
+            self._outer, self._plans.options.staged = self._function, True
             self._function = lambda *tensors: self._outer(*tensors[:-1])(tensors[-1])
         rerun: Callable[[np.ndarray], list[Any]] | None = None
 
@@ -201,82 +194,71 @@ class Traced:
                 rerun = self._plans[tuple(map(_layout, (*arrays, last)))].last.program.rerun
                 return self.unchecked(*arrays, last)
             if rerun is None:
-                self._latest = self._off or self._latest
-                with self._running():
+                self._plans.latest = self._why_off or self._plans.latest
+                with self._modes():
                     inner = self._outer(*map(self._tensor, arrays))
                 rerun = lambda last: _arrays(inner(self._tensor(last)))  # noqa: E731
             return rerun(last)
 
         return call
 
-    def _with_real_code(self, key: Hashable, plan: Plan | None, arrays: Any) -> list[Any]:
-        run, plans = self._run(arrays), self._plans
-        if self._off:
-            return self._eagerly(run, self._off)
+    def _with_real_code(self, key: Hashable, plan: ReplayPlan | None, arrays: Any) -> list[Any]:
+        """A call that is not one program: a recording, a replay with islands, or an eager call."""
+        state, plans = self._begin(arrays), self._plans
+        if self._why_off:
+            return self._eagerly(state, self._why_off)
         grad_mode = torch.is_grad_enabled()
         try:
-            if plan is None:
-                with self._running():
-                    plan = plans.record(key, run)
-            elif torch.is_inference_mode_enabled():
-                with self._running():
-                    plan.cross(run, self._watch.holds)
-            else:  # That context manager would cost a tenth of the call.
-                torch._C._set_grad_enabled(self._gradients)
-                if plan.is_all_islands:
-                    self._watch.replays, self._latest = self._watch.replays + 1, plan
-                    return self._after_real_code(self._function(*run.inputs))
-                plan.cross(run, self._watch.holds)
-            self._watch.replays += 1
-            self._latest = plan
-            return plan.last(run)
+            if plan is None or torch.is_inference_mode_enabled():
+                with self._modes():
+                    return plans.call(key, plan, state)
+            set_grad_enabled(self._gradients)  # `_modes` would cost a tenth of the call.
+            if not plan.replays_nothing:
+                return plans.call(key, plan, state)
+            self._watched.replays, plans.latest = self._watched.replays + 1, plan
+            outputs = self._function(*state.inputs)
+            self._watched.check()
+            return _arrays(outputs)
         except (FailedCheck, Untraceable) as failure:
             reason = str(failure)
         except Deviation as deviation:
             reason = str(deviation)
-            plans.note_deviation(key, deviation)
+            plans.note_deviation(key, reason)
         finally:
-            torch._C._set_grad_enabled(grad_mode)
-        return self._eagerly(run, reason)
+            set_grad_enabled(grad_mode)
+        return self._eagerly(state, reason)
 
-    def _eagerly(self, run: Run, reason: str) -> list[Any]:
-        self._latest = reason
-        with self._running():
-            outputs = run.again()
-        return self._after_real_code(outputs)
-
-    def _after_real_code(self, outputs: Sequence[Any]) -> list[Any]:
-        if not self._watch.holds():  # That code may have changed something.
-            self._watch.drop()
+    def _eagerly(self, state: CallState, reason: str) -> list[Any]:
+        self._plans.latest = reason
+        with self._modes():
+            outputs = state.call_eagerly()
+        self._watched.check()  # The function may have changed its modules.
         return _arrays(outputs)
 
-    def _end(self, cutter: Cutter, outputs: Sequence[Any]) -> Ending:
-        return cutter.ending(outputs, self._shows_ignored, self._staged)
-
-    def _admit(self, island: Island) -> None:
+    def _admit(self, island: Island) -> Any:
         if torch.is_grad_enabled() and not self._trains:
             raise Untraceable(f"{island.reason} must really run, and be differentiated by torch")
-        if self._declines_islands:
-            raise _Declined(f"{island.reason} must really run")
-        add_shortcuts(island, self._watch.ignored)
+        return shortcuts_in(island, self._watched.ignored)
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _modes(self) -> Iterator[None]:
         # A gradient that overflows must fail in the same way, whether or not it is traced.
         checks = unvalidated() if self._gradients else nullcontext()
         with torch.inference_mode(False), torch.set_grad_enabled(self._gradients), checks:
             yield
 
-    def _run(self, arrays: Sequence[np.ndarray]) -> Run:
-        if self._off or torch.is_inference_mode_enabled():
+    def _begin(self, arrays: Sequence[np.ndarray]) -> CallState:
+        if self._why_off or torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 tensors = list(map(self._tensor, arrays))
-            return Run(self._function, tensors, [] if self._off else [x.numpy() for x in tensors])
-        plain = [x if x.flags.carray else x.copy() for x in arrays]
-        return Run(self._function, list(map(torch.from_numpy, plain)), plain)
+            plain = [] if self._why_off else [x.numpy() for x in tensors]
+        else:
+            plain = [x if x.flags.carray else x.copy() for x in arrays]
+            tensors = list(map(torch.from_numpy, plain))
+        return CallState(self._function, tensors, tensors.copy(), plain, [], [])
 
     def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
-        if isinstance(array, Tensor):  # already on an accelerator
+        if isinstance(array, Tensor):  # It is on an accelerator already.
             return array
         return torch.as_tensor(np.require(array, requirements=["C", "W"]), device=self._device)
 

@@ -1,4 +1,4 @@
-"""Takes the tensors out of the values that pass to and from islands, and puts others in."""
+"""Takes the tensors out of a tree of nested values, and builds the same tree around others."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from torch.distributions import Distribution, Transform
 
 from pg_plugins.tracing.known import is_library
 
-Shape = Any  # A tree without its tensors. Two are equal if the trees differ only in those.
+Shape = Any  # A tree without its tensors. Trees that differ only in those have equal shapes.
 Build = Callable[[Iterator[Tensor]], Any]
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device}
 
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """An object that is not taken apart, and so equals only itself."""
+    """Stands in a shape for an object that is not taken apart. It is compared by identity."""
 
     item: Any
 
@@ -61,7 +61,7 @@ def opaque_items(shape: Any) -> Iterator[Any]:
 
 
 def builder(shape: Any) -> Build:
-    """A function that makes a new tree of this shape, with the next of its tensors in it."""
+    """A function that makes a new tree of this shape, with tensors from an iterator."""
     if shape is Tensor:
         return next
     if isinstance(shape, Opaque) or shape[0] is None:

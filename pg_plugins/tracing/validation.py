@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Lock, get_ident
-from typing import Any
 
 from torch.distributions import Distribution
+
+from pg_plugins._torch import VALIDATE_ARGS
 
 _LOCK = Lock()
 
@@ -14,9 +15,9 @@ _LOCK = Lock()
 def unvalidated() -> Iterator[None]:
     """The checks are slow, and wait for an accelerator. Callers check their results instead."""
     with _LOCK:
-        setting: Any = Distribution._validate_args
+        setting = getattr(Distribution, VALIDATE_ARGS)
         if not isinstance(setting, _OffInThreads):
-            setting = Distribution._validate_args = _OffInThreads(setting)  # type: ignore[assignment]
+            setattr(Distribution, VALIDATE_ARGS, setting := _OffInThreads(setting))
         setting.threads.append(get_ident())
     try:
         yield
@@ -24,10 +25,12 @@ def unvalidated() -> Iterator[None]:
         with _LOCK:
             setting.threads.remove(get_ident())
             if not setting.threads:
-                Distribution._validate_args = setting.elsewhere
+                setattr(Distribution, VALIDATE_ARGS, setting.elsewhere)
 
 
 class _OffInThreads:
+    """Stands in for torch's global flag. It is false in `threads`, and as before elsewhere."""
+
     def __init__(self, elsewhere: bool) -> None:
         self.elsewhere = elsewhere
         self.threads: list[int] = []

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from numpy._core.numeric import _frombuffer  # type: ignore[attr-defined]
 
+from pg_plugins import _torch
 from pg_plugins.sb3.checkpoints.parsing import Untrusted
 
 CONSTANTS = {"builtins.Ellipsis": ...}
@@ -155,7 +156,7 @@ def _torch_generator(state: Any, device: torch.device) -> torch.Generator:
 def _tensor(
     _: None, storage: Any, offset: int, shape: Any, stride: Any, requires_grad: bool, *hooks: Any
 ) -> torch.Tensor:
-    memory = storage._untyped_storage
+    memory = _torch.untyped_storage_of(storage)
     check_shape(shape, memory.nbytes())
     flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(memory)
     return flat.as_strided(shape, stride, offset).detach().requires_grad_(requires_grad)

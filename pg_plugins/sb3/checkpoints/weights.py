@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from pg_plugins import _torch
 from pg_plugins.sb3.checkpoints import archive
 from pg_plugins.sb3.checkpoints.parsing import Name, Node, Parser, Untrusted
 from pg_plugins.sb3.checkpoints.values import check_shape
@@ -74,7 +75,7 @@ def storage(reference: Node, data: bytes) -> torch.storage.TypedStorage:
     if reference.items[4] * dtype.itemsize != len(data):
         raise ValueError("a tensor differs in size from its data")
     memory = torch.UntypedStorage.from_buffer(data, byte_order="little", dtype=dtype)
-    return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
+    return _torch.typed_storage(wrap_storage=memory, dtype=dtype)
 
 
 @contextmanager

@@ -1,41 +1,49 @@
-"""One real call of an island, and what it did that the code around it can notice."""
+"""One real call of an island, and what it did that the replayed code around it can notice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar, copy_context
 from itertools import starmap
 from operator import is_
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict
+from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 from torch import Tensor
+from torchrl.modules import recurrent_mode, set_recurrent_mode
 
+from pg_plugins._torch import backward_hooks_of, version_of
 from pg_plugins.tracing.islands import Island
-from pg_plugins.tracing.survey import Slot
+from pg_plugins.tracing.snapshot import Slot
 from pg_plugins.tracing.trees import builder, flatten, opaque_items
 
 Copies = Sequence[tuple[int, Tensor, np.ndarray | None]]
-_TABLES = {dict, TensorDict}  # arguments in which an island may set entries
-_SMALL = 2**16  # bytes, below which a copy is the quickest way to compare
+Settings = dict[Any, Any]  # Each key is a context variable, or a context manager that sets a mode.
+_TABLES = {dict, TensorDict}  # The kinds of argument in which an island may set entries.
+_SMALL = 2**16  # Arrays with fewer bytes are compared most quickly as `bytes`.
 
 
-class Visit:
-    """Calls the island.
+class IslandCall:
+    """Calls the island, and notes its result and its changes to arguments and scratch attributes.
 
     Args:
-        copies: The tensors in the arguments that are copies: each with its position, and with the
-            array that it was made of, or None if it counts as edited in any case.
-        scratch: Attributes through which it may pass results to the code around it.
+        copies: The arguments in which to look for edits. Each is a position, a tensor, and the
+            array that it is a copy of, or None if it counts as edited in any case.
+        scratch: The attributes through which the island may pass results to the code around it.
         handed: Those of them that were set for it, and so count as changed in any case.
 
     Attributes:
         outputs: The tensors in its result and in whatever it changed.
-        outcome: All the rest of those, or the error that it raised.
+        outcome: Everything about those but the tensors, or else the error that it raised.
     """
 
-    edits: dict[int, Tensor] = {}  # noqa: RUF012 (Most visits keep these defaults.)
-    hooks_a_copy = False
-    _left: dict[int, Any] = {}  # noqa: RUF012
-    _returned: int | None = None  # which of the tables the result is
+    # Most calls keep these defaults, and so do not spend time on setting them.
+    edits: dict[int, Tensor] = {}  # noqa: RUF012
+    hooks_a_copy = False  # Whether it put a gradient hook on one of the `copies`.
+    _left: dict[int, Any] = {}  # noqa: RUF012 (What it left in each scratch attribute.)
+    _returned: int | None = None  # Which of the tables in its arguments it returned.
 
     def __init__(
         self,
@@ -51,7 +59,7 @@ class Visit:
         tables = [x for x in (*args, *kwargs.values()) if type(x) in _TABLES]
         entries = list(map(_entries, tables))
         before = list(starmap(dict.get, scratch))
-        versions = [tensor._version for _, tensor, _ in copies]
+        versions = [version_of(tensor) for _, tensor, _ in copies]
         try:
             with island.shortcuts:
                 result = getattr(island.owner, island.method)(*args, **kwargs)
@@ -72,9 +80,9 @@ class Visit:
         self.outcome = flatten(self._parts, self.outputs), self._returned, self.hooks_a_copy
 
     def deliver(self, args: Any, kwargs: Any, tensors: list[Tensor], outputs: list[Tensor]) -> Any:
-        """The result for a call with these arguments, which get the changes that their copies got.
+        """Repeats the call's changes on these arguments, and gives its result, without running it.
 
-        `tensors` are those in the arguments, and `outputs` stand in for the visit's own.
+        `tensors` are those in the arguments, and `outputs` stand in for the call's own.
         """
         if isinstance(self.outcome, Exception):
             raise self.outcome
@@ -98,14 +106,14 @@ class Visit:
     def _note_edits(self, copies: Copies, versions: list[int]) -> None:
         self.edits, self._tracked = {}, []
         for (n, tensor, array), version in zip(copies, versions, strict=True):
-            if tensor._version != version:
+            if is_tracked := version_of(tensor) != version:  # Autograd has seen the edit.
                 self._tracked.append(n)
-            if array is None or tensor._version != version or _differs(tensor, array):
+            if array is None or is_tracked or _differs(tensor, array):
                 self.edits[n] = tensor
-            self.hooks_a_copy |= bool(tensor._backward_hooks) or tensor.retains_grad
+            self.hooks_a_copy |= bool(backward_hooks_of(tensor)) or tensor.retains_grad
 
     def _note_scratch(self, before: list[Any], handed: Sequence[Slot]) -> None:
-        """In `_left`, None stands for a value that cannot be taken apart."""
+        """A value that `flatten` cannot take apart goes in `_left_whole`, with None in `_left`."""
         given = {(id(holder), name) for holder, name in handed}
         left = {
             n: holder.get(name)
@@ -115,6 +123,30 @@ class Visit:
         new = {n: x for n, x in left.items() if x is not before[n]}
         self._left_whole = {n: x for n, x in new.items() if list(opaque_items(flatten(x, [])))}
         self._left = left | dict.fromkeys(self._left_whole)
+
+
+def current_settings() -> Settings:
+    """What the code around an island may set for it, besides its arguments."""
+    modes = {
+        torch.set_grad_enabled: torch.is_grad_enabled(),
+        set_interaction_type: interaction_type(),
+        set_recurrent_mode: recurrent_mode(),
+    }
+    return {**modes, **copy_context()}
+
+
+def settings_since(earlier: Settings) -> Settings:
+    return {key: x for key, x in current_settings().items() if x is not earlier.get(key)}
+
+
+def call_with_settings(settings: Settings, function: Callable[..., Any], *args: Any) -> Any:
+    with ExitStack() as stack:
+        for key, value in settings.items():
+            if isinstance(key, ContextVar):
+                stack.callback(key.reset, key.set(value))
+            else:
+                stack.enter_context(key(value))
+        return function(*args)
 
 
 def _entries(table: Any) -> dict[Any, Any]:
@@ -136,8 +168,6 @@ def _changes(table: Any, before: dict[Any, Any]) -> tuple[list[Any], dict[Any, A
 
 
 def _differs(tensor: Tensor, array: np.ndarray) -> bool:
-    """An edit through `.data` or NumPy leaves no other mark."""
-    now = tensor.numpy(force=True)
-    return (
-        now.tobytes() != array.tobytes() if now.nbytes < _SMALL else not np.array_equal(now, array)
-    )
+    """Finds an edit through `.data` or NumPy, which does not change the tensor's version."""
+    x = tensor.numpy(force=True)
+    return x.tobytes() != array.tobytes() if x.nbytes < _SMALL else not np.array_equal(x, array)

@@ -1,4 +1,8 @@
-"""The modules, tensors and Python state that a function can reach from what it watches."""
+"""Finds the modules, tensors and Python state that a function can reach, and notices changes.
+
+A *scratch* attribute is one that library code sets at every call before reading it, such as the
+latest distribution in SB3's policies. It is the only Python state that replayed code may change.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache, partial
@@ -15,41 +19,48 @@ from pg_plugins.tracing.known import is_known_module, is_library
 
 MAX_OBJECTS = 100_000
 Container = dict | list | set
-Slot = tuple[Any, Any]  # a container and a key
+Slot = tuple[Any, Any]  # A container and a key.
 _INERT = ("gymnasium.spaces", "torch.optim", "tensordict._td")
 
 
-class Survey:
-    """Taken just before a recording. `changes` then tells what the call has done to the state.
-
-    Attributes:
-        objects: Whatever has attributes, by id.
-        scratch: Where those objects may keep one of the `ignored` attributes.
-    """
+class Snapshot:
+    """A copy of the state that `roots` lead to. `ignored` names the scratch attributes."""
 
     def __init__(self, roots: Iterable[Any], ignored: Collection[str]) -> None:
         items = list(reachable(roots, partial(_library_attributes, ignored)))
-        self.objects = {id(x): x for x in items if has_attributes(x)}
-        self.tensors = {id(x): x for x in items if isinstance(x, Tensor) and has_memory(x)}
-        # Held so that no new tensor can take the address of one that is replaced.
+        self.objects = {id(x): x for x in items if _has_attributes(type(x))}
+        self.tensors = {id(x): x for x in items if is_dense(x)}
+        # The storages are held, so that no new tensor gets the address of one that is replaced.
         self.storages = {storage(x): x.untyped_storage() for x in self.tensors.values()}
-        namespaces = list(map(vars, self.objects.values()))
-        plain = [x for x in self.objects.values() if not isinstance(x, nn.Module)]
         self.scratch: list[Slot] = [
             (vars(x), name)
-            for x in plain
+            for x in self.objects.values()
+            if not isinstance(x, nn.Module)
             for name in sorted({*vars(x), *library_names(x)}.intersection(ignored))
         ]
-        self._containers: list[Any] = [x for x in items if isinstance(x, Container)] + namespaces
+        self._containers: list[Any] = [x for x in items if isinstance(x, Container)]
+        self._containers += map(vars, self.objects.values())
         self._leaves = [x for x in self.tensors.values() if x.is_leaf]
-        self.look()
+        self.take()
 
-    def look(self) -> None:
+    def take(self) -> None:
         self._copies = [container.copy() for container in self._containers]
         self._gradients = [leaf.grad for leaf in self._leaves]
+        self._scratch_values = [(holder, name, holder.get(name)) for holder, name in self.scratch]
+
+    def new_scratch(self) -> list[Slot]:
+        """The scratch attributes that have been set since the last `take`."""
+        return [(x, name) for x, name, old in self._scratch_values if x.get(name) is not old]
+
+    def restore_scratch(self) -> list[tuple[Any, str, Any, Any]]:
+        """Undoes that. Gives each attribute's holder and name, and its new and old values."""
+        undone = [(x, name, x[name], old) for x, name, old in self._scratch_values if name in x]
+        for holder, name, _, old in undone:
+            holder[name] = old
+        return undone
 
     def changes(self) -> list[Slot]:
-        """Each container that has changed since the last `look`, with the key if it is a dict."""
+        """Each container that has changed since the last `take`, with the key if it is a dict."""
         found: list[Slot] = []
         for now, before in zip(self._containers, self._copies, strict=True):
             if isinstance(now, dict):
@@ -63,7 +74,7 @@ class Survey:
         return found + [(leaf, "grad") for leaf, before in pairs if leaf.grad is not before]
 
     def restore(self) -> None:
-        """Put everything back as it was at the last `look`."""
+        """Puts everything back as it was at the last `take`."""
         changed = {id(container) for container, _ in self.changes()}
         for now, before in zip(self._containers, self._copies, strict=True):
             if id(now) in changed:
@@ -75,7 +86,7 @@ class Survey:
 
 
 def reachable(roots: Iterable[Any], attributes: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-    """Everything in `roots`, once. `attributes` gives what to go on to from an object."""
+    """Everything that `roots` lead to, once each. `attributes` gives an object's parts."""
     pending, seen = list(roots), set()
     for item in pending:
         if id(item) in seen:
@@ -86,17 +97,13 @@ def reachable(roots: Iterable[Any], attributes: Callable[[Any], Iterable[Any]]) 
         yield item
         if isinstance(item, Container | tuple):
             pending += item.values() if isinstance(item, dict) else item
-        elif has_attributes(item):
+        elif _has_attributes(type(item)):
             pending += attributes(item)
 
 
-def has_attributes(item: Any) -> bool:
-    """Whether this is an object whose attributes may decide what a recording holds."""
-    return _has_attributes(type(item))  # type: ignore[arg-type]
-
-
 @lru_cache(1024)
-def _has_attributes(kind: type) -> bool:
+def _has_attributes(kind: Any) -> bool:
+    """Whether objects of this class have attributes that may affect a recording."""
     if issubclass(kind, nn.Module):
         return True
     others = type | FunctionType | ModuleType | Tensor | Container | torch.optim.Optimizer
@@ -104,9 +111,10 @@ def _has_attributes(kind: type) -> bool:
     return kind.__dictoffset__ != 0 and not inert
 
 
-def has_memory(tensor: Tensor) -> bool:
-    plain = tensor.layout == torch.strided and not tensor.is_nested
-    return plain and not nn.parameter.is_lazy(tensor)
+def is_dense(item: Any) -> bool:
+    """Whether it is a tensor with one ordinary block of memory."""
+    plain = isinstance(item, Tensor) and item.layout == torch.strided and not item.is_nested
+    return plain and not nn.parameter.is_lazy(item)
 
 
 def library_names(item: Any) -> Collection[str]:
@@ -119,7 +127,7 @@ def names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # as given to `getattr`
+        elif isinstance(constant, str) and constant.isidentifier():  # It may go to `getattr`.
             yield constant
 
 
@@ -140,7 +148,7 @@ def _mentioned_by(classes: tuple[type, ...]) -> frozenset[str]:
 
 
 def _library_attributes(ignored: Collection[str], item: Any) -> list[Any]:
-    """A user's own attributes, such as a log or the env, are for islands alone to read."""
+    """Leaves out a user's own attributes, such as a log or the env, which only islands read."""
     names = library_names(item)
     return [
         value
