@@ -14,6 +14,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.utils import dispatch_value_estimator
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins._torch import BUFFERS
 from pg_plugins.estimators import QMinusV
 from pg_plugins.functional import distributions
 from pg_plugins.functional.surrogates import (
@@ -182,7 +183,7 @@ class PolicyLoss(LossModule):
         self.register_buffer(name, None if value is None else torch.tensor(float(value), **kind))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        buffers = vars(self).get("_buffers", {})
+        buffers = vars(self).get(BUFFERS, {})
         if name not in buffers or isinstance(value, Tensor):
             super().__setattr__(name, value)
         elif value is None or buffers[name] is None:

@@ -53,13 +53,13 @@ class Watched:
             self._drop()
         return holds
 
-    def extend_guard(self, recording: RecordedCall) -> None:
+    def add_guard(self, recording: RecordedCall, read: set[int]) -> None:
         """Raises `Untraceable` if the recording's own islands have put it out of date already."""
         self.check()
         self.guard = self.guard or Guard(self.roots, self.gradients, self.ignored)
         called = [step.island.owner for step in recording.island_steps]
         try:
-            self.guard.add(recording.observer, recording.recorder.read(), called, recording.changed)
+            self.guard.add(recording.observer, read, called, recording.changed)
         except Untraceable:
             self._drop()
             raise
@@ -159,5 +159,5 @@ class PlanCache(dict[Hashable, ReplayPlan]):
                 if transcripts[0] != transcripts[-1]:
                     raise Untraceable("it runs differently from call to call")
                 if state.island_calls or len(transcripts) > 1 or not recording.observer.own_code:
-                    watched.extend_guard(recording)
+                    watched.add_guard(recording, recording.recorder.used & {*snapshot.storages})
                     return plan

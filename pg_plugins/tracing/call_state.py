@@ -13,7 +13,7 @@ from torch import Tensor
 from pg_plugins.tracing.island_call import IslandCall, current_settings, settings_since
 from pg_plugins.tracing.islands import Island
 from pg_plugins.tracing.patches import Patch, Patches
-from pg_plugins.tracing.snapshot import Slot
+from pg_plugins.tracing.snapshot import Slots
 from pg_plugins.tracing.trees import flatten
 
 
@@ -45,11 +45,13 @@ class SideEffects:
 
 
 class IslandReached(BaseException):
-    """Ends a call at an island, and carries that island's arguments."""
+    """Ends a call that was meant to go only as far as its next island."""
 
 
 @dataclass
 class CallState:
+    """The progress of one call through its stages and islands."""
+
     function: Callable[..., Any]
     inputs: list[Tensor]
     tensors: list[Tensor]  # The inputs, and then the outputs of each island so far.
@@ -57,7 +59,7 @@ class CallState:
     island_calls: list[IslandCall]
     effects: list[SideEffects]  # A backup from the start of each stage so far.
     islands: Collection[Island] = ()
-    scratch: Sequence[Slot] = ()
+    scratch: Slots = ()
 
     def receive(self, call: IslandCall) -> None:
         """Makes an island's outputs available to the stages after it."""

@@ -19,7 +19,7 @@ from pg_plugins.tracing.errors import NeedsIsland, TooSmall, Untraceable
 from pg_plugins.tracing.gradients import Gradients, gradients_by_id, leaves_of
 from pg_plugins.tracing.islands import Island
 from pg_plugins.tracing.patches import Patches
-from pg_plugins.tracing.plan import Derivative, FinalStage, IslandStep, Leaf, Stage
+from pg_plugins.tracing.plan import Derivative, FinalStage, Leaf, Stage
 from pg_plugins.tracing.program import Program, live_steps
 from pg_plugins.tracing.recorder import OperatorRecorder
 from pg_plugins.tracing.snapshot import Slot, Snapshot
@@ -53,9 +53,8 @@ class StageCutter:
         self._positions: dict[int, int] = {}  # Their positions in that list, by id.
         self._inputs: list[Tensor] = []  # Where a program keeps each of them.
         self._input_count = 0  # How many of them are the function's inputs.
-        self._argument_count = 0  # How many of the latest stage's tensors are in arguments.
-        # Each stage's steps, the values that it hands on, and those that its derivative reads.
-        self._parts: list[tuple[list[Step], list[Tensor], list[Tensor]]] = []
+        # Each stage so far, with its steps and the values that it hands on.
+        self._stages: list[tuple[Stage, list[Step], list[Tensor]]] = []
         self._roots: list[tuple[Leaf, Tensor]] = []  # Gradients that torch must carry further.
         self.has_hooks = False  # Whether one of those is a parameter's, which has a hook.
 
@@ -89,7 +88,6 @@ class StageCutter:
         flatten(handed, arguments := list[Tensor]())
         shape = flatten((handed, [holder[name] for holder, name in slots]), tensors)
         self.require_watched(shape)
-        self._argument_count = len(arguments)
         # A tensor is made by the stage, is a module's own, or is a view of an input.
         made, fixed, views = list[Tensor](), list[Tensor](), list[Tensor]()
         for tensor in {id(x): x for x in tensors}.values():
@@ -113,15 +111,12 @@ class StageCutter:
         layouts = [(self._viewed_input(x), x.shape, x.stride(), x.storage_offset()) for x in views]
         order = [pool[id(tensor)] for tensor in tensors]
         stage = Stage(builder(shape), slots, order, fixed, layouts, effects, derivative)
-        self._parts.append((steps, values, derivative.program.reads if derivative else []))
+        self._stages.append((stage, steps, values))
         if not is_last:  # For now it keeps every result, since later stages may read any.
             stage.program = self._program(steps, values, [x for step in steps for x in step.outs])
+            results, given = enumerate(stage.program.results), order[: len(arguments)]
+            stage.copies = [(given.index(n), array) for n, array in results if n in given]
         return stage, tensors
-
-    def copies(self, stage: Stage) -> list[tuple[int, np.ndarray | None]]:
-        """The arguments that the latest stage copies: each one's position, and its original."""
-        results, order = stage.program.results, stage.order[: self._argument_count]
-        return [(order.index(n), x) for n, x in enumerate(results) if n in order]
 
     def differentiate(self, loss: Tensor, parameters: Sequence[Tensor | None]) -> Gradients:
         """Records the backward pass as far as the parameters and the islands' outputs."""
@@ -135,29 +130,25 @@ class StageCutter:
                 self.has_hooks |= has_hooks
         return [found.get(id(x)) for x in parameters], _rest if self._roots else None
 
-    def finish(self, result: Any, island_steps: list[IslandStep]) -> Stage | FinalStage:
+    def finish(self, result: Any) -> Stage | FinalStage:
         """Ends the last stage, and makes each earlier one keep only what later ones read."""
         if self._recorder.operators < self._options.min_operators:
             raise TooSmall
-        last: Stage | FinalStage
-        stages, later = [step.stage for step in island_steps], []
-        if self._options.takes_arrays:
-            last = self._final_stage(result)
-            later = last.program.reads
-        else:
-            stages.append(last := self.stage(result, is_last=True)[0])
-        is_lasting = self._recorder.is_lasting
-        for n, (steps, values, backward) in reversed(list(enumerate(self._parts))):
-            stage, read = stages[n], set(map(storage, [*later, *backward]))
+        takes_arrays, is_lasting = self._options.takes_arrays, self._recorder.is_lasting
+        last = self._final_stage(result) if takes_arrays else self.stage(result, is_last=True)[0]
+        later = last.program.reads if takes_arrays else []
+        for stage, steps, values in reversed(self._stages):
+            backward = stage.derivative.program.reads if stage.derivative else []
             kept = [x for x in later if not is_lasting(x)] + backward
             stage.program = self._program(steps, values, kept)
-            if n < len(island_steps):  # An edit of a copy matters only if the original is used.
-                used = {identity(x) for x in values if storage(x) in read or is_lasting(x)}
-                island_steps[n].copies = [
-                    (position, None if array is None else stage.program.results[made])
-                    for position, array in island_steps[n].copies
-                    if identity(values[made := stage.order[position]]) in used or array is None
-                ]
+            # An island's edit of a copy matters only if the original is used again.
+            read = set(map(storage, [*later, *backward]))
+            used = {identity(x) for x in values if storage(x) in read or is_lasting(x)}
+            stage.copies = [
+                (position, None if array is None else stage.program.results[made])
+                for position, array in stage.copies
+                if identity(values[made := stage.order[position]]) in used or array is None
+            ]
             later = [*later, *backward, *stage.program.reads]
         return last
 
@@ -209,7 +200,8 @@ class StageCutter:
 
     def _scratch_to_set(self) -> list[Slot]:
         """Where library code has left a result. The caller itself sets those that hold inputs."""
-        return [(x, key) for x, key in self._snapshot.new_scratch() if not self.is_input(x[key])]
+        new = [(x, key) for x, key, old in self._snapshot.scratch_values if x.get(key) is not old]
+        return [(holder, name) for holder, name in new if not self.is_input(holder[name])]
 
     def _needs_copy(self, tensor: Tensor, may_be_edited: bool) -> bool:
         """A shadow's real tensor is passed on as it is, unless an edit could spoil its gradient."""

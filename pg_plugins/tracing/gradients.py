@@ -1,7 +1,7 @@
 """Derivatives of recorded code, which stop at the parameters and at what islands have returned."""
 
 from collections.abc import Callable, Iterable, Sequence
-from threading import local
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,13 +10,7 @@ from torch import Tensor
 from pg_plugins._torch import backward_hooks_of
 
 Gradients = tuple[Sequence[Tensor | None], Callable[[], None] | None]
-
-
-class _ThreadState(local):
-    cutter: Any = None  # The `StageCutter` of the recording that is under way in this thread.
-
-
-current = _ThreadState()
+current_cutter = ContextVar[Any]("cutter", default=None)  # Set while a recording is under way.
 
 
 def differentiate(loss: Tensor, parameters: Sequence[Tensor | None]) -> Gradients:
@@ -27,9 +21,9 @@ def differentiate(loss: Tensor, parameters: Sequence[Tensor | None]) -> Gradient
     """
     if not loss.requires_grad:
         return [None] * len(parameters), None
-    if current.cutter is None:
+    if (cutter := current_cutter.get()) is None:
         return [None] * len(parameters), loss.backward
-    return current.cutter.differentiate(loss, parameters)
+    return cutter.differentiate(loss, parameters)
 
 
 def leaves_of(tensor: Tensor) -> dict[int, Tensor]:

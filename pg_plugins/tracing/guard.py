@@ -19,20 +19,13 @@ from torchrl.modules import recurrent_mode
 
 from pg_plugins import _torch
 from pg_plugins._torch import BUFFERS, CHILDREN, PARAMETERS, dict_version, gradient_hooks_of
+from pg_plugins.tracing import known
 from pg_plugins.tracing.builder import storage
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.islands import hook_tables
-from pg_plugins.tracing.known import is_known_module, is_library, members_of
 from pg_plugins.tracing.observer import Observer
 from pg_plugins.tracing.patches import Patch
-from pg_plugins.tracing.snapshot import (
-    Container,
-    Slot,
-    is_dense,
-    library_names,
-    names_in,
-    reachable,
-)
+from pg_plugins.tracing.snapshot import Container, Slot, is_dense, reachable
 
 _IMMUTABLE_TYPE = 1 << 8  # A class with this flag is written in C, and cannot be patched.
 _MACHINERY = ("torch._", "torch.compiler", "torch.fx", "torch.overrides", "torch.utils._")
@@ -71,8 +64,8 @@ class Guard:
 
         Raises `Untraceable` if what those islands have `changed` makes a recording out of date.
         """
-        self._names.update(*map(names_in, observer.code), (x.co_name for x in observer.code))
-        self._own_names.update(*map(names_in, observer.own_code))
+        self._names.update(*({x.co_name, *known.names_in(x)} for x in observer.code))
+        self._own_names.update(*map(known.names_in, observer.own_code))
         self._owners.update(observer.owners)
         self._read.update(read)
         self._islands |= {id(module): module for module in islands}
@@ -85,42 +78,6 @@ class Guard:
         affected = (id(x) in whole or key in names.get(id(x), ()) for x, key in changed)
         if self._read - self._memory.keys() or any(affected):
             raise Untraceable("an island changes what library code uses")
-
-    def holds(self) -> bool:
-        try:
-            return (
-                (_dict_changes() == self._seen or self._quiet_dicts_hold())
-                and list(map(call, self._probes)) == self._readings
-                and (self._layouts.check(*self._tensors) or self._layouts_hold_in_inference())
-                and list(map(gradient_hooks_of, self._trained)) == self._hooks
-                and list(map(type, self._used_modules)) == self._kinds
-                and all(map(_NameCheck.holds, self._busy))
-                and self._sequences == self._sequence_copies
-                and all(map(is_, map(call, self._getters), self._objects))
-            )
-        except RuntimeError, ValueError:  # A replaced tensor or array cannot be compared.
-            return False
-
-    def _quiet_dicts_hold(self) -> bool:
-        """Checks the dicts that seldom change, each in the quickest way that may clear it."""
-        now = _dict_changes()
-        if not _equal(self._quiet_dicts, self._quiet_copies):
-            if not all(map(_NameCheck.holds, self._quiet)):
-                return False
-            self._quiet_copies = [x.copy() for x in self._quiet_dicts]
-        if (versions := list(map(dict_version, self._namespaces.values()))) != self._versions:
-            compared = zip(self._definitions, versions, self._versions, strict=True)
-            if not all(check.holds() for check, new, old in compared if new != old):
-                return False
-        if any(self._empty_tables) or self._tables != self._table_copies:
-            return False
-        self._versions, self._seen = versions, now
-        return True
-
-    def _layouts_hold_in_inference(self) -> bool:
-        """Torch's check of tensors' layouts always fails in inference mode, so leave that mode."""
-        with torch.inference_mode(False):
-            return self._layouts.check(*self._tensors)
 
     def _collect(self) -> None:
         """Finds what must be checked."""
@@ -191,10 +148,10 @@ class Guard:
             self._used_modules.append(item)
             namespaces += [own[BUFFERS]] if own[BUFFERS] else []
             yield own[PARAMETERS]
-        named = self._names.intersection(library_names(item)) | self._own_names | {CHILDREN}
+        named = (self._names & known.library_names(type(item).__mro__)) | self._own_names
         for namespace in namespaces:
             used = {name for name, value in namespace.items() if self._is_used(value)}
-            names = (named | used) - self._ignored
+            names = (named | used | {CHILDREN}) - self._ignored
             self._attributes.append(_NameCheck(namespace, names))
             self._watch_lone_numbers(namespace)
             yield from (x for name, x in namespace.items() if name in names and name != BUFFERS)
@@ -213,6 +170,46 @@ class Guard:
                 get = container.get if is_dict else container.__getitem__
                 self._getters.append(partial(get, key))
 
+    def holds(self) -> bool:
+        try:
+            return (
+                (_dict_changes() == self._seen or self._quiet_dicts_hold())
+                and list(map(call, self._probes)) == self._readings
+                and (self._layouts.check(*self._tensors) or self._layouts_hold_in_inference())
+                and list(map(gradient_hooks_of, self._trained)) == self._hooks
+                and list(map(type, self._used_modules)) == self._kinds
+                and all(map(_NameCheck.holds, self._busy))
+                and self._sequences == self._sequence_copies
+                and all(map(is_, map(call, self._getters), self._objects))
+            )
+        except RuntimeError, ValueError:  # A replaced tensor or array cannot be compared.
+            return False
+
+    def _quiet_dicts_hold(self) -> bool:
+        """Checks the dicts that seldom change, each in the quickest way that may clear it."""
+        now = _dict_changes()
+        try:
+            are_equal = self._quiet_dicts == self._quiet_copies
+        except Exception:  # A user's new value, such as an array, may refuse to be compared.
+            are_equal = False
+        if not are_equal:
+            if not all(map(_NameCheck.holds, self._quiet)):
+                return False
+            self._quiet_copies = [x.copy() for x in self._quiet_dicts]
+        if (versions := list(map(dict_version, self._namespaces.values()))) != self._versions:
+            compared = zip(self._definitions, versions, self._versions, strict=True)
+            if not all(check.holds() for check, new, old in compared if new != old):
+                return False
+        if any(self._empty_tables) or self._tables != self._table_copies:
+            return False
+        self._versions, self._seen = versions, now
+        return True
+
+    def _layouts_hold_in_inference(self) -> bool:
+        """Torch's check of tensors' layouts always fails in inference mode, so leave that mode."""
+        with torch.inference_mode(False):
+            return self._layouts.check(*self._tensors)
+
 
 class _NameCheck:
     """Checks that each of some `names` in a dict keeps its value, or stays absent."""
@@ -226,13 +223,6 @@ class _NameCheck:
     def holds(self) -> bool:
         values = list(map(self.namespace.get, self._present))
         return values == self._values and self._absent.isdisjoint(self.namespace)
-
-
-def _equal(some: list[Any], others: list[Any]) -> bool:
-    try:
-        return some == others
-    except Exception:  # A user's new value, such as an array, may refuse to be compared.
-        return False
 
 
 def _dict_changes() -> int:
@@ -260,11 +250,11 @@ def _namespaces(observer: Observer) -> Iterator[dict[str, Any]]:
             yield from (each for each in reached if _is_public(each.get("__name__")))
     kinds = {x if isinstance(x, type) else type(x) for x in observer.owners.values()}
     for base in {base for kind in (*kinds, Tensor) for base in kind.__mro__}:
-        is_internal = is_known_module(base.__module__) and not _is_public(base.__module__)
+        is_internal = known.is_known_module(base.__module__) and not _is_public(base.__module__)
         if not (is_internal or base.__flags__ & _IMMUTABLE_TYPE):
-            yield members_of(base)
+            yield known.members_of(base)
 
 
 def _is_public(module_name: Any) -> bool:
     """Whether it is a library's module, and not part of the machinery behind torch's operators."""
-    return is_library(module_name) and not module_name.startswith(_MACHINERY)
+    return known.is_library(module_name) and not module_name.startswith(_MACHINERY)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from itertools import starmap
 from operator import is_
 from typing import Any
@@ -16,11 +16,11 @@ from torchrl.modules import recurrent_mode, set_recurrent_mode
 
 from pg_plugins._torch import backward_hooks_of, version_of
 from pg_plugins.tracing.islands import Island
-from pg_plugins.tracing.snapshot import Slot
+from pg_plugins.tracing.snapshot import Slots
 from pg_plugins.tracing.trees import builder, flatten, opaque_items
 
 Copies = Sequence[tuple[int, Tensor, np.ndarray | None]]
-Settings = dict[Any, Any]  # Each key is a context variable, or a context manager that sets a mode.
+Settings = dict[Any, Any]  # `key(value)` is a block in which one setting has that value.
 _TABLES = {dict, TensorDict}  # The kinds of argument in which an island may set entries.
 _SMALL = 2**16  # Arrays with fewer bytes are compared most quickly as `bytes`.
 
@@ -33,10 +33,6 @@ class IslandCall:
             array that it is a copy of, or None if it counts as edited in any case.
         scratch: The attributes through which the island may pass results to the code around it.
         handed: Those of them that were set for it, and so count as changed in any case.
-
-    Attributes:
-        outputs: The tensors in its result and in whatever it changed.
-        outcome: Everything about those but the tensors, or else the error that it raised.
     """
 
     # Most calls keep these defaults, and so do not spend time on setting them.
@@ -46,16 +42,10 @@ class IslandCall:
     _returned: int | None = None  # Which of the tables in its arguments it returned.
 
     def __init__(
-        self,
-        island: Island,
-        args: Any,
-        kwargs: Any,
-        copies: Copies,
-        scratch: Sequence[Slot],
-        handed: Sequence[Slot],
+        self, island: Island, args: Any, kwargs: Any, copies: Copies, scratch: Slots, handed: Slots
     ) -> None:
         self.island, self._scratch = island, scratch
-        self.outputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []  # The tensors in its result and in whatever it changed.
         tables = [x for x in (*args, *kwargs.values()) if type(x) in _TABLES]
         entries = list(map(_entries, tables))
         before = list(starmap(dict.get, scratch))
@@ -64,7 +54,7 @@ class IslandCall:
             with island.shortcuts:
                 result = getattr(island.owner, island.method)(*args, **kwargs)
         except Exception as error:
-            self.outcome: Any = error
+            self.outcome: Any = error  # Otherwise, all that it did but for `outputs`.
             return
 
         if handed or not all(map(is_, before, starmap(dict.get, scratch))):
@@ -112,27 +102,25 @@ class IslandCall:
                 self.edits[n] = tensor
             self.hooks_a_copy |= bool(backward_hooks_of(tensor)) or tensor.retains_grad
 
-    def _note_scratch(self, before: list[Any], handed: Sequence[Slot]) -> None:
+    def _note_scratch(self, before: list[Any], handed: Slots) -> None:
         """A value that `flatten` cannot take apart goes in `_left_whole`, with None in `_left`."""
         given = {(id(holder), name) for holder, name in handed}
-        left = {
-            n: holder.get(name)
-            for n, (holder, name) in enumerate(self._scratch)
-            if holder.get(name) is not before[n] or (id(holder), name) in given
-        }
-        new = {n: x for n, x in left.items() if x is not before[n]}
-        self._left_whole = {n: x for n, x in new.items() if list(opaque_items(flatten(x, [])))}
-        self._left = left | dict.fromkeys(self._left_whole)
+        self._left, self._left_whole = {}, {}
+        for n, (holder, name) in enumerate(self._scratch):
+            is_new = (value := holder.get(name)) is not before[n]
+            if is_new and list(opaque_items(flatten(value, []))):
+                self._left[n], self._left_whole[n] = None, value
+            elif is_new or (id(holder), name) in given:
+                self._left[n] = value
 
 
 def current_settings() -> Settings:
     """What the code around an island may set for it, besides its arguments."""
-    modes = {
+    return {
         torch.set_grad_enabled: torch.is_grad_enabled(),
         set_interaction_type: interaction_type(),
         set_recurrent_mode: recurrent_mode(),
-    }
-    return {**modes, **copy_context()}
+    } | {variable.set: value for variable, value in copy_context().items()}
 
 
 def settings_since(earlier: Settings) -> Settings:
@@ -142,10 +130,7 @@ def settings_since(earlier: Settings) -> Settings:
 def call_with_settings(settings: Settings, function: Callable[..., Any], *args: Any) -> Any:
     with ExitStack() as stack:
         for key, value in settings.items():
-            if isinstance(key, ContextVar):
-                stack.callback(key.reset, key.set(value))
-            else:
-                stack.enter_context(key(value))
+            stack.enter_context(key(value))
         return function(*args)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from pg_plugins import _torch
 from pg_plugins.tracing.known import foreign_methods
 from pg_plugins.tracing.observer import owner_of
-from pg_plugins.tracing.patches import CALL, Patches, unpatched
+from pg_plugins.tracing.patches import CALL, Patch, Patches
 
 Key = tuple[int, str]
 
@@ -105,6 +105,8 @@ def foreign_parts(item: Any) -> dict[str, str]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule) or unpatched(module, _torch.COMPILED_CALL):
-        return True
-    return _torch.COMPILED_CHILD in getattr(module, _torch.CHILDREN)
+    call = vars(module).get(_torch.COMPILED_CALL)
+    while isinstance(call, Patch):
+        call = call.hidden
+    is_wrapper = _torch.COMPILED_CHILD in getattr(module, _torch.CHILDREN)
+    return callable(call) or is_wrapper or isinstance(module, torch.jit.ScriptModule)

@@ -5,8 +5,9 @@ its names stand for, so a guard can tell when a recording of it is out of date.
 """
 
 import gc
+from collections.abc import Iterator
 from functools import lru_cache, partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from pg_plugins._torch import dict_version
@@ -72,3 +73,28 @@ def members_of(kind: type) -> dict[str, Any]:
 def _foreign_members(kind: type, version: int) -> set[str]:
     """`version` is only a key, which makes the cache miss once the class has changed."""
     return {name for name, member in vars(kind).items() if is_foreign(member)}
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # It may go to `getattr`.
+            yield constant
+
+
+@lru_cache(1024)
+def library_names(classes: tuple[type, ...]) -> frozenset[str]:
+    """The attributes that library code may read on an instance: those that its classes mention."""
+    if len(classes) != 1:
+        return frozenset().union(*(library_names((kind,)) for kind in classes))
+    members = vars(classes[0]) if is_library(classes[0].__module__) else {}
+    names = set(members)
+    for member in members.values():
+        member = member.fget if isinstance(member, property) else member
+        while isinstance(member, FunctionType | staticmethod | classmethod):
+            if isinstance(member, FunctionType) and is_known_module(member.__module__):
+                names.update(names_in(member.__code__))
+            member = getattr(member, "__wrapped__", None)
+    return frozenset(names)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from pg_plugins._torch import MODULE_CALL_CODE
 from pg_plugins.tracing.errors import NeedsIsland, Untraceable
@@ -18,7 +18,7 @@ _CALLERS = ("pg_plugins.tracing.recording", "pg_plugins.tracing.traced")
 class Observer:
     """Calls `on_foreign` when library code is about to run foreign code."""
 
-    def __init__(self, on_foreign: Callable[[Untraceable, FrameType], None]) -> None:
+    def __init__(self, on_foreign: Callable[[Untraceable, FrameType], NoReturn]) -> None:
         self.code: dict[CodeType, dict[str, Any]] = {}  # Library code that ran, with its globals.
         self.owners: dict[int, Any] = {}  # The objects whose library methods ran, by id.
         self.own_code: set[CodeType] = set()  # The traced function and its helpers, if foreign.
@@ -35,36 +35,27 @@ class Observer:
             yield
         finally:
             sys.setprofile(previous if callable(previous) else None)
-            if not (previous is None or callable(previous)):
-                previous.enable()  # It is a `cProfile.Profile`, which `setprofile` cannot take.
             if collects:
                 gc.enable()
 
     def _see(self, frame: FrameType, event: str, _: Any) -> None:
-        if self._import is not None:
+        code, home = frame.f_code, _home(frame) if event == "call" else ""
+        if self._import is not None or event != "call":
             if event == "return" and frame is self._import:
                 self._import = None
-        elif event == "call":
-            code, home = frame.f_code, _home(frame)
-            if home.startswith(("importlib._bootstrap", "_frozen_importlib")):
-                self._import = frame
-            elif is_known_module(home):
-                self._note(frame, home)
-            elif (caller := _home(frame.f_back)) in _CALLERS or not is_known_module(caller):
-                self.own_code.add(code)
-            else:
-                self._on_foreign(NeedsIsland(f"it calls {code.co_qualname}"), frame)
-
-    def _note(self, frame: FrameType, home: str) -> None:
-        code = frame.f_code
-        if home.startswith("pg_plugins.tracing"):
-            return
-        if home == "torch.random":
+        elif home.startswith(("importlib._bootstrap", "_frozen_importlib")):
+            self._import = frame
+        elif home == "torch.random":
             self._on_foreign(NeedsIsland("it sets torch's generator"), frame)
-        self.code[code] = frame.f_globals
-        # Even the call of an island starts in `Module.__call__`, so that does not count.
-        if code is not MODULE_CALL_CODE and (owner := owner_of(frame)) is not None:
-            self.owners[id(owner)] = owner
+        elif not is_known_module(home):
+            if (caller := _home(frame.f_back)) not in _CALLERS and is_known_module(caller):
+                self._on_foreign(NeedsIsland(f"it calls {code.co_qualname}"), frame)
+            self.own_code.add(code)
+        elif not home.startswith("pg_plugins.tracing"):
+            self.code[code] = frame.f_globals
+            # Even the call of an island starts in `Module.__call__`, so that does not count.
+            if code is not MODULE_CALL_CODE and (owner := owner_of(frame)) is not None:
+                self.owners[id(owner)] = owner
 
 
 def owner_of(frame: FrameType) -> Any:

@@ -17,7 +17,7 @@ from pg_plugins.tracing.gradients import gradients_by_id
 from pg_plugins.tracing.island_call import IslandCall, call_with_settings
 from pg_plugins.tracing.islands import Island
 from pg_plugins.tracing.program import Program
-from pg_plugins.tracing.snapshot import Slot
+from pg_plugins.tracing.snapshot import Slots
 from pg_plugins.tracing.trees import Build, flatten
 
 Leaf = int | Tensor  # Where a gradient ends: a position in `CallState.tensors`, or a parameter.
@@ -30,7 +30,7 @@ class ReplayPlan:
     island_steps: list[IslandStep]
     last: Any  # A `FinalStage`, or a `Stage` if the function returns tensors.
     islands: Collection[Island]  # All that the modules had, whether or not they were called.
-    scratch: Sequence[Slot]
+    scratch: Slots
     names: list[str]  # Descriptions of the foreign code that runs.
     misses: int = 0  # How many replays in a row have deviated.
 
@@ -55,15 +55,12 @@ class IslandStep:
 
     stage: Stage
     island: Island
-    # The arguments in which an edit must be noticed, because they are copies of what later stages
-    # read. Each has its position and its original, or None if the recorded call edited it.
-    copies: list[tuple[int, np.ndarray | None]]
     outcome: Any = None
     layouts: Sequence[tuple[torch.Size, torch.dtype, bool]] = ()  # The last is `requires_grad`.
 
     def run(self, state: CallState) -> IslandCall:
         (args, kwargs, settings), tensors = self.stage(state)
-        copies = [(n, tensors[n], array) for n, array in self.copies]
+        copies = [(n, tensors[n], array) for n, array in self.stage.copies]
         given = self.island, args, kwargs, copies, state.scratch, self.stage.slots
         call = call_with_settings(settings, IslandCall, *given) if settings else IslandCall(*given)
         state.island_calls.append(call)
@@ -128,13 +125,16 @@ class Stage:
     """Replayed code whose results go to foreign code, as tensors that torch can differentiate."""
 
     build: Build  # Puts the chosen tensors together into its result and the values for `slots`.
-    slots: list[Slot]  # The scratch attributes that it sets.
+    slots: Slots  # The scratch attributes that it sets.
     order: list[int]  # Chooses among its program's results, the call's tensors, `fixed`, `views`.
     fixed: list[Tensor]  # Parameters and buffers.
     views: list[tuple[Any, ...]]  # Each is an input's position, a shape, strides and an offset.
     effects: SideEffects
     derivative: Derivative | None
     program: Program = field(init=False)
+    # The copies that it makes for an island, in which an edit must be noticed. Each is a position
+    # among the arguments, and the original array, or None if the recorded call edited that copy.
+    copies: Sequence[tuple[int, np.ndarray | None]] = ()
     calls: int = 0
     was_recomputed: bool = False
 
@@ -157,11 +157,12 @@ class Stage:
     def recompute(self, state: CallState, weights: Sequence[Tensor | None]) -> Sequence[Any]:
         """The leaves' gradients, by running the stage's code in torch and not its `derivative`."""
         assert self.derivative
-        self.was_recomputed, twice, is_open = True, torch.is_grad_enabled(), [False]
+        self.was_recomputed, twice = True, torch.is_grad_enabled()
         present = [each.now() for each in state.effects]
         scratch = [(holder, name, holder[name]) for holder, name in state.scratch if name in holder]
         with torch.enable_grad():
-            stand_ins = [_Gate.apply(x, is_open) if x.requires_grad else x for x in state.tensors]
+            stand_ins = [x.clone() if x.requires_grad else x for x in state.tensors]
+            nodes = [x.grad_fn for x in stand_ins]
             try:
                 handed = state.call_eagerly(stand_ins)
             except IslandReached as island:
@@ -170,8 +171,11 @@ class Stage:
         given = [(tensors[self.order.index(n)], x) for n, x in enumerate(weights) if x is not None]
         given = [pair for pair in given if pair[0].requires_grad]
         leaves = _resolve(self.derivative.leaves, stand_ins)
+        # This pass stops at the stand-ins. Torch's own pass carries the gradients on from there.
+        stops = [x.register_hook(lambda *_: (None,)) for x in nodes if x]
         found = gradients_by_id([x for x, _ in given], leaves, [x for _, x in given], twice)
-        is_open[0] = True
+        for stop in stops:
+            stop.remove()
         for each in present:
             each.restore()
         for holder, name, value in scratch:
@@ -199,20 +203,6 @@ class _Replayed(torch.autograd.Function):
 
 # `apply`, without its slow search for `vmap`'s tensors. A stage never runs inside `vmap`.
 _replayed = super(torch.autograd.Function, _Replayed).apply
-
-
-class _Gate(torch.autograd.Function):
-    """Gives its input, but lets no gradient back through until `is_open[0]` is true."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, is_open: list[bool]) -> Tensor:
-        ctx.is_open = is_open
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient if ctx.is_open[0] else None, None
 
 
 def _resolve(leaves: Sequence[Leaf], tensors: Sequence[Tensor]) -> list[Tensor]:

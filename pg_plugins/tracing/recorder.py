@@ -19,7 +19,6 @@ from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, sto
 from pg_plugins.tracing.call_state import SideEffects
 from pg_plugins.tracing.errors import NeedsIsland, Untraceable
 from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
-from pg_plugins.tracing.validation import unvalidated
 
 aten = torch.ops.aten
 
@@ -59,21 +58,12 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         _require_plain(like)
         value = self.builder.allocate(tensor.shape, tensor.dtype)
         self._given |= {storage(tensor), storage(value)}
-        self._bind(tensor, value)
+        self._bind([tensor], [value])
         return value
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with unvalidated(), _PythonCalls(self), self:
-            yield
 
     def is_lasting(self, tensor: Tensor) -> bool:
         """Whether its memory is that of an input or a watched tensor, which outlive the call."""
         return storage(tensor) in self._watched or storage(tensor) in self._given
-
-    def read(self) -> set[int]:
-        """The watched storages that operators have read."""
-        return {key for key in self.used if key in self._watched}
 
     @contextmanager
     def bookkeeping(self) -> Iterator[None]:
@@ -97,7 +87,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
             if storage(tensor) not in self._watched or tensor.grad_fn is not None:
                 raise NeedsIsland("it reads a tensor that belongs to no module")
             self.transcript.append(identity(tensor))
-            self._bind(tensor, tensor.detach())
+            self._bind([tensor], [tensor.detach()])
         _, value, version = self._values[id(tensor)]
         if version != self._versions[storage(tensor)]:
             raise Untraceable("it writes to a tensor through a view")
@@ -135,8 +125,8 @@ class OperatorRecorder(_torch.TorchDispatchMode):
     def note(
         self, op: OpOverload, args: Any, kwargs: Any, result: Any, written: Sequence[Tensor] = ()
     ) -> None:
-        name = op.overloadpacket.__name__
-        results = list(tensors_in(result))
+        """Hands an operator that has run to the builder."""
+        name, results = op.overloadpacket.__name__, list(tensors_in(result))
         for tensor in results:
             _require_plain(tensor)
         if name == "lift_fresh":  # This makes a tensor of Python's numbers.
@@ -153,12 +143,10 @@ class OperatorRecorder(_torch.TorchDispatchMode):
             self._note_write(op, values, kwargs, result, written)
         elif self._is_check(op, values):
             self.transcript.append(result)
-            self.builder.steps.append(
-                Step(kernels.expect, (values[0], result), (), has_effect=True)
-            )
+            check = Step(kernels.expect, (values[0], result), (), has_effect=True)
+            self.builder.steps.append(check)
         elif results or not all(map(self.builder.is_constant, tensors_in(values))):
-            for tensor, value in zip(results, self._lower(op, values, kwargs, result), strict=True):
-                self._bind(tensor, value)
+            self._bind(results, self._lower(op, values, kwargs, result))
 
     def _is_check(self, op: OpOverload, values: Any) -> bool:
         """Whether Python reads the result of `all` or `any` before the stage has any side effect.
@@ -174,23 +162,19 @@ class OperatorRecorder(_torch.TorchDispatchMode):
     def _note_write(
         self, op: OpOverload, values: Any, kwargs: Any, result: Any, written: Sequence[Tensor]
     ) -> None:
-        if op is aten.native_batch_norm.default and all(
-            storage(tensor) in self._watched for tensor in written
-        ):
+        are_watched = all(storage(tensor) in self._watched for tensor in written)
+        if op is aten.native_batch_norm.default and are_watched:
             for tensor in written:
                 self.builder.overwrite(self.value(tensor))
-            made = self._through_torch(op, values, kwargs, result, has_effect=True)
-            for tensor, value in zip(result, made, strict=True):
-                self._bind(tensor, value)
+            self._bind(result, self._through_torch(op, values, kwargs, result, has_effect=True))
         elif len(written) > 1 or result is not written[0] or not _in_place(op):
             raise Untraceable(f"{op} writes to its arguments")
-        elif storage(result) in self._watched:
+        elif are_watched:
             self.builder.overwrite(values[0], *self._lower(op, values, kwargs, result))
         else:
             # The tensor gets a new value, and its other views go out of date.
-            (value,) = self._lower(op, values, kwargs, result)
             self._versions[storage(result)] += 1
-            self._bind(result, value)
+            self._bind([result], self._lower(op, values, kwargs, result))
 
     def _lower(self, op: OpOverload, values: Any, kwargs: Any, result: Any) -> Sequence[Tensor]:
         b, name = self.builder, op.overloadpacket.__name__.removesuffix("_")
@@ -255,12 +239,12 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         b.steps.append(Step(function, (values,), outs, True, has_effect))
         return outs
 
-    def _bind(self, tensor: Tensor, value: Tensor) -> None:
-        _require_plain(tensor)
-        self._values[id(tensor)] = (tensor, value, self._versions[storage(tensor)])
+    def _bind(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            self._values[id(tensor)] = (tensor, value, self._versions[storage(tensor)])
 
 
-class _PythonCalls(TorchFunctionMode):
+class PythonCallMode(TorchFunctionMode):
     """Sees the calls that matter to a recorder but do not reach it as one operator."""
 
     def __init__(self, recorder: OperatorRecorder) -> None:

@@ -15,13 +15,14 @@ from typing import Any, NoReturn
 from pg_plugins.tracing.call_state import CallState, intercepting
 from pg_plugins.tracing.cutting import Options, StageCutter
 from pg_plugins.tracing.errors import Deviation, NeedsIsland, Untraceable
-from pg_plugins.tracing.gradients import current
+from pg_plugins.tracing.gradients import current_cutter
 from pg_plugins.tracing.island_call import IslandCall, current_settings, settings_since
 from pg_plugins.tracing.islands import Island, IslandFinder
 from pg_plugins.tracing.observer import Observer
 from pg_plugins.tracing.plan import IslandStep, ReplayPlan
-from pg_plugins.tracing.recorder import OperatorRecorder
+from pg_plugins.tracing.recorder import OperatorRecorder, PythonCallMode
 from pg_plugins.tracing.snapshot import Slot, Snapshot
+from pg_plugins.tracing.validation import unvalidated
 
 
 class RecordedCall:
@@ -61,7 +62,7 @@ class RecordedCall:
                         raise Untraceable(f"it raises {type(error).__name__}") from error
                     raise
             with recorder.bookkeeping():
-                last = cutter.finish(result, self.island_steps)
+                last = cutter.finish(result)
         finally:
             recorder.effects.restore()
             snapshot.restore_scratch()
@@ -83,8 +84,7 @@ class RecordedCall:
             island = replace(island, shortcuts=self._admit(island))
             with self._refusing(island):
                 stage, tensors = cutter.stage((args, kwargs, settings_since(self._settings)))
-            step = IslandStep(stage, island, cutter.copies(stage))
-        call = self._really_run(step)
+        call = self._really_run(step := IslandStep(stage, island))
         with self.recorder.bookkeeping(), self._refusing(island):
             if isinstance(call.outcome, Exception):
                 raise Untraceable(f"{island.reason} raises an error")
@@ -92,7 +92,7 @@ class RecordedCall:
                 raise NeedsIsland
             cutter.require_watched(call.outcome[0])
             shadows = cutter.shadows(call.outputs)
-        step.copies = [(n, None if n in call.edits else x) for n, x in step.copies]
+        stage.copies = [(n, None if n in call.edits else x) for n, x in stage.copies]
         step.outcome = call.outcome
         step.layouts = [(x.shape, x.dtype, x.requires_grad) for x in shadows]
         self.island_steps.append(step)
@@ -119,10 +119,9 @@ class RecordedCall:
 
     def _listen(self) -> ExitStack:
         """Records what runs from now until the result is closed."""
-        self._listening.callback(setattr, current, "cutter", current.cutter)
-        current.cutter = self._cutter
-        self._listening.enter_context(self.recorder.listening())
-        self._listening.enter_context(self.observer.watching())
+        modes = unvalidated(), PythonCallMode(self.recorder), self.recorder
+        for block in (current_cutter.set(self._cutter), *modes, self.observer.watching()):
+            self._listening.enter_context(block)
         return self._listening
 
     def _fail(self, failure: Untraceable, frame: FrameType | None = None) -> NoReturn:

@@ -4,10 +4,10 @@ A *scratch* attribute is one that library code sets at every call before reading
 latest distribution in SB3's policies. It is the only Python state that replayed code may change.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from operator import is_
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from torch import Tensor, nn
 
 from pg_plugins.tracing.builder import storage
 from pg_plugins.tracing.errors import Untraceable
-from pg_plugins.tracing.known import is_known_module, is_library
+from pg_plugins.tracing.known import library_names
 
 MAX_OBJECTS = 100_000
 Container = dict | list | set
 Slot = tuple[Any, Any]  # A container and a key.
-_INERT = ("gymnasium.spaces", "torch.optim", "tensordict._td")
+Slots = Sequence[Slot]
+# The search does not look at the attributes of objects of these types, or from these modules.
+_INERT_TYPES = type | FunctionType | ModuleType | Tensor | Container | torch.optim.Optimizer
+_INERT_MODULES = ("gymnasium.spaces", "torch.optim", "tensordict._td")
 
 
 class Snapshot:
@@ -28,7 +31,7 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[Any], ignored: Collection[str]) -> None:
         items = list(reachable(roots, partial(_library_attributes, ignored)))
-        self.objects = {id(x): x for x in items if _has_attributes(type(x))}
+        self.objects = {id(x): x for x in items if _has_attributes(x)}
         self.tensors = {id(x): x for x in items if is_dense(x)}
         # The storages are held, so that no new tensor gets the address of one that is replaced.
         self.storages = {storage(x): x.untyped_storage() for x in self.tensors.values()}
@@ -36,7 +39,7 @@ class Snapshot:
             (vars(x), name)
             for x in self.objects.values()
             if not isinstance(x, nn.Module)
-            for name in sorted({*vars(x), *library_names(x)}.intersection(ignored))
+            for name in sorted({*vars(x), *library_names(type(x).__mro__)}.intersection(ignored))
         ]
         self._containers: list[Any] = [x for x in items if isinstance(x, Container)]
         self._containers += map(vars, self.objects.values())
@@ -46,15 +49,11 @@ class Snapshot:
     def take(self) -> None:
         self._copies = [container.copy() for container in self._containers]
         self._gradients = [leaf.grad for leaf in self._leaves]
-        self._scratch_values = [(holder, name, holder.get(name)) for holder, name in self.scratch]
-
-    def new_scratch(self) -> list[Slot]:
-        """The scratch attributes that have been set since the last `take`."""
-        return [(x, name) for x, name, old in self._scratch_values if x.get(name) is not old]
+        self.scratch_values = [(holder, name, holder.get(name)) for holder, name in self.scratch]
 
     def restore_scratch(self) -> list[tuple[Any, str, Any, Any]]:
-        """Undoes that. Gives each attribute's holder and name, and its new and old values."""
-        undone = [(x, name, x[name], old) for x, name, old in self._scratch_values if name in x]
+        """Restores the scratch attributes, and gives each one's holder, name, new and old value."""
+        undone = [(x, name, x[name], old) for x, name, old in self.scratch_values if name in x]
         for holder, name, _, old in undone:
             holder[name] = old
         return undone
@@ -97,18 +96,15 @@ def reachable(roots: Iterable[Any], attributes: Callable[[Any], Iterable[Any]]) 
         yield item
         if isinstance(item, Container | tuple):
             pending += item.values() if isinstance(item, dict) else item
-        elif _has_attributes(type(item)):
+        elif _has_attributes(item):
             pending += attributes(item)
 
 
-@lru_cache(1024)
-def _has_attributes(kind: Any) -> bool:
-    """Whether objects of this class have attributes that may affect a recording."""
-    if issubclass(kind, nn.Module):
-        return True
-    others = type | FunctionType | ModuleType | Tensor | Container | torch.optim.Optimizer
-    inert = issubclass(kind, others) or kind.__module__.startswith(_INERT)
-    return kind.__dictoffset__ != 0 and not inert
+def _has_attributes(item: Any) -> bool:
+    """Whether this is an object whose attributes may affect a recording."""
+    kind = type(item)
+    inert = issubclass(kind, _INERT_TYPES) or kind.__module__.startswith(_INERT_MODULES)
+    return issubclass(kind, nn.Module) or (kind.__dictoffset__ != 0 and not inert)
 
 
 def is_dense(item: Any) -> bool:
@@ -117,39 +113,9 @@ def is_dense(item: Any) -> bool:
     return plain and not nn.parameter.is_lazy(item)
 
 
-def library_names(item: Any) -> Collection[str]:
-    """The attributes that library code may read on an instance: those that its classes mention."""
-    return _mentioned_by(type(item).__mro__)
-
-
-def names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # It may go to `getattr`.
-            yield constant
-
-
-@lru_cache(1024)
-def _mentioned_by(classes: tuple[type, ...]) -> frozenset[str]:
-    if len(classes) != 1:
-        return frozenset().union(*(_mentioned_by((kind,)) for kind in classes))
-    if not is_library(classes[0].__module__):
-        return frozenset()
-    names = set(vars(classes[0]))
-    for member in vars(classes[0]).values():
-        member = member.fget if isinstance(member, property) else member
-        while isinstance(member, FunctionType | staticmethod | classmethod):
-            if isinstance(member, FunctionType) and is_known_module(member.__module__):
-                names.update(names_in(member.__code__))
-            member = getattr(member, "__wrapped__", None)
-    return frozenset(names)
-
-
 def _library_attributes(ignored: Collection[str], item: Any) -> list[Any]:
     """Leaves out a user's own attributes, such as a log or the env, which only islands read."""
-    names = library_names(item)
+    names = library_names(type(item).__mro__)
     return [
         value
         for name, value in vars(item).items()

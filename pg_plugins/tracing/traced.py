@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pg_plugins._torch import set_grad_enabled
 from pg_plugins.tracing.cache import PlanCache, Watched
-from pg_plugins.tracing.call_state import CallState
+from pg_plugins.tracing.call_state import CallState, IslandReached
 from pg_plugins.tracing.cutting import Options
 from pg_plugins.tracing.errors import Deviation, FailedCheck, Untraceable
 from pg_plugins.tracing.islands import Island
@@ -24,10 +24,6 @@ from pg_plugins.tracing.shortcuts import shortcuts_in
 from pg_plugins.tracing.validation import unvalidated
 
 _layout = attrgetter("shape", "dtype")
-
-
-class _HasIsland(BaseException):
-    """Ends a recording that was wanted only if it had no islands."""
 
 
 class Traced:
@@ -62,8 +58,8 @@ class Traced:
         device: torch.device | str = "cpu",
         enabled: bool = True,
     ) -> None:
-        self._function, self._prepare = function, prepare
-        self._gradients, self._trains = gradients or trains, trains
+        self._function: Callable[..., Any] = function
+        self._gradients, self._trains, self._prepare = gradients or trains, trains, prepare
         self._watched = Watched(watch, self._gradients, ignored)
         self._plans = PlanCache(self._watched, Options(self._admit, shows_ignored))
         self._device = torch.device(device)
@@ -166,14 +162,14 @@ class Traced:
 
         def decline(island: Island) -> Any:
             self._admit(island)
-            raise _HasIsland(f"{island.reason} must really run")
+            raise IslandReached(f"{island.reason} must really run")
 
         key, plans = tuple(map(_layout, arrays)), self._plans
         if key not in plans and not self._why_off:
             try:
                 with self._modes():
                     plans.record(key, self._begin(arrays), replace(plans.options, admit=decline))
-            except (_HasIsland, Untraceable) as failure:
+            except (IslandReached, Untraceable) as failure:
                 plans.latest = str(failure)
         return key in plans and not plans[key].names
 

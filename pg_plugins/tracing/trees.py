@@ -1,7 +1,7 @@
 """Takes the tensors out of a tree of nested values, and builds the same tree around others."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import EnumType
 from functools import partial
 from typing import Any
@@ -18,17 +18,12 @@ Build = Callable[[Iterator[Tensor]], Any]
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Opaque:
-    """Stands in a shape for an object that is not taken apart. It is compared by identity."""
+    """Stands in a shape for an object that is not taken apart."""
 
-    item: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Opaque) and other.item is self.item
-
-    def __hash__(self) -> int:
-        return id(self.item)
+    identity: int
+    item: Any = field(compare=False)
 
 
 def flatten(tree: Any, tensors: list[Tensor]) -> Shape:
@@ -49,7 +44,7 @@ def flatten(tree: Any, tensors: list[Tensor]) -> Shape:
     if issubclass(kind, (Distribution, Transform)) and is_library(tree.__class__.__module__):
         state = tree.__getstate__() or {}  # A transform leaves out its link to its inverse.
         return object, (flatten(state, tensors),), tree.__class__
-    return Opaque(tree)
+    return Opaque(id(tree), tree)
 
 
 def opaque_items(shape: Any) -> Iterator[Any]:

@@ -204,6 +204,15 @@ def test_forward_that_sets_the_generator(extractor):
     assert_follows_sb3(lambda kind: weights(build(None, extractor, algorithm=kind).learn(STEPS)))
 
 
+@pytest.fixture
+def warnings_repeat():
+    """Torch gives some warnings only once in a process."""
+    torch.set_warn_always(True)
+    yield
+    torch.set_warn_always(False)
+
+
+@pytest.mark.usefixtures("warnings_repeat")
 def test_transformer_with_a_padding_mask():
     """A `TransformerEncoder` gets a padding mask: `predict` gives what the policy itself gives."""
 
@@ -218,7 +227,8 @@ def test_transformer_with_a_padding_mask():
 
     space = spaces.Box(-1, 1, (3, 4), np.float32)
     padded = [x * np.float32([[1], [1], [0]]) for x in some_observations(space)]
-    assert_predicts_as_its_policy(build(Toy(space, TORQUES), Entities), padded)
+    with pytest.warns(UserWarning, match="nested tensors is in prototype stage"):
+        assert_predicts_as_its_policy(build(Toy(space, TORQUES), Entities), padded)
 
 
 def test_function_patched_after_first_use(monkeypatch):
@@ -283,7 +293,11 @@ def test_reentrant_checkpoint():
         def forward(self, x):
             return checkpoint(torch.tanh, self.linear(x), use_reentrant=True)
 
-    assert_follows_sb3(lambda kind: weights(build(None, Reentrant, algorithm=kind).learn(STEPS)))
+    def run(kind):
+        with pytest.warns(UserWarning, match="None of the inputs have requires_grad"):  # in acting
+            return weights(build(None, Reentrant, algorithm=kind).learn(STEPS))
+
+    assert_follows_sb3(run)
 
 
 def with_parts(forward, **parts):

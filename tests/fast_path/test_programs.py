@@ -15,7 +15,6 @@ from tests.fast_path.programs import run
 SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:40").split(":")))
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_runs_as_on_sb3(seed):
     expected, expected_calls, expected_draws = run(seed, sb3)

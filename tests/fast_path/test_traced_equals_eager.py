@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from pg_plugins import PPO
 from tests.tasks import ACTIONS, GENERAL, OBSERVATIONS, assert_same_weights, build, weights
 
 SHORT = {"n_steps": 16, "batch_size": 8, "n_epochs": 2, "learning_rate": 1e-3}
-pytestmark = pytest.mark.filterwarnings("ignore:.*truncated mini-batch")
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -51,7 +51,9 @@ def test_random_policies_spaces_and_settings(seed):
         settings["cg_max_steps"] = 3
 
     algorithm = getattr(pg_plugins, name)
-    traced, eager = (build(algorithm, trace=x, **settings).learn(40) for x in (True, False))
+    is_uneven = settings.get("n_steps", 0) * settings["n_envs"] % settings.get("batch_size", 1)
+    with pytest.warns(match="truncated mini-batch") if is_uneven else nullcontext():
+        traced, eager = (build(algorithm, trace=x, **settings).learn(40) for x in (True, False))
     assert set(traced.fast_path.values()) == {"traced", "fused"}
     assert set(eager.fast_path.values()) == {"eager: tracing is turned off"}
     assert_same_weights(traced, eager, atol=1e-4)

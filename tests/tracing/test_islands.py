@@ -155,7 +155,6 @@ def test_training_through_an_island(name):
         assert training.traced.status == "traced, with islands: 4 (Own.forward)"
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("name", STEADY | CHANGING)
 def test_calling_through_an_island(name):
     network, twin = twins((STEADY | CHANGING)[name])
