@@ -65,6 +65,14 @@ def differentiates_what_came_before(self, x):
     return x * slope.sum()
 
 
+def differentiates_a_shared_weight(self, x):
+    y = self.known(self.known(x))
+    if not y.requires_grad:
+        return y
+    (slope,) = torch.autograd.grad(y.square().sum(), self.known[0].weight, create_graph=True)
+    return y * slope.sum()
+
+
 def changes_a_later_layer(self, x):
     self.last[0].p = 0.1 * (self.calls % 3)
     return x
@@ -114,6 +122,7 @@ STEADY = {
         edits_through_data,
         penalises_its_slope,
         differentiates_what_came_before,
+        differentiates_a_shared_weight,
         swaps_its_weights,
         copies_its_layers,
         without_gradients,
