@@ -1,7 +1,7 @@
-"""Takes the tensors out of the values that pass to and from islands, and puts others in."""
+"""Takes the tensors out of a tree of nested values, and builds the same tree around others."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import EnumType
 from functools import partial
 from typing import Any
@@ -13,22 +13,17 @@ from torch.distributions import Distribution, Transform
 
 from pg_plugins.tracing.known import is_library
 
-Shape = Any  # A tree without its tensors. Two are equal if the trees differ only in those.
+Shape = Any  # A tree without its tensors. Trees that differ only in those have equal shapes.
 Build = Callable[[Iterator[Tensor]], Any]
 _PLAIN = {type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Opaque:
-    """An object that is not taken apart, and so equals only itself."""
+    """Stands in a shape for an object that is not taken apart."""
 
-    item: Any
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Opaque) and other.item is self.item
-
-    def __hash__(self) -> int:
-        return id(self.item)
+    identity: int
+    item: Any = field(compare=False)
 
 
 def flatten(tree: Any, tensors: list[Tensor]) -> Shape:
@@ -49,7 +44,7 @@ def flatten(tree: Any, tensors: list[Tensor]) -> Shape:
     if issubclass(kind, (Distribution, Transform)) and is_library(tree.__class__.__module__):
         state = tree.__getstate__() or {}  # A transform leaves out its link to its inverse.
         return object, (flatten(state, tensors),), tree.__class__
-    return Opaque(tree)
+    return Opaque(id(tree), tree)
 
 
 def opaque_items(shape: Any) -> Iterator[Any]:
@@ -61,7 +56,7 @@ def opaque_items(shape: Any) -> Iterator[Any]:
 
 
 def builder(shape: Any) -> Build:
-    """A function that makes a new tree of this shape, with the next of its tensors in it."""
+    """A function that makes a new tree of this shape, with tensors from an iterator."""
     if shape is Tensor:
         return next
     if isinstance(shape, Opaque) or shape[0] is None:
