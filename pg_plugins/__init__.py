@@ -18,19 +18,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]
-
-# Command-line name -> class name.
-ALGORITHMS = {name.lower(): name for name in __all__}
+_HOMES = dict.fromkeys(__all__, "algorithms") | {"preset": "presets", "ALGORITHMS": "runs.settings"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `pg-plugins --help` does not wait for torch.
-    if name in __all__:
-        return getattr(import_module("pg_plugins.algorithms"), name)
-    if name == "preset":
-        return import_module("pg_plugins.presets").preset
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"pg_plugins.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *__all__, "preset"])
+    return sorted([*globals(), *_HOMES])

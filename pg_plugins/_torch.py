@@ -34,6 +34,7 @@ saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks
 current_transform = torch._C._functorch.peek_interpreter_stack  # Such as `vmap`, or else None.
 forward_ad_level = partial(getattr, forward_ad, "_current_level")  # Negative when it is off.
 VALIDATE_ARGS = "_validate_args"  # The attribute that makes distributions check their arguments.
+BATCH_SHAPE = "_batch_shape"  # The attribute behind a distribution's `batch_shape`.
 
 # Noticing changes.
 dict_version = guards.dict_version  # Changes whenever the dict does, from the first call on.

@@ -4,6 +4,7 @@ from typing import Any
 
 from stable_baselines3.common import callbacks, evaluation
 
+from pg_plugins._torch import COMPILED_CHILD
 from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.sb3.envs.quick_step import quicken_step
 from pg_plugins.sb3.policies.context import takes_masks
@@ -44,7 +45,7 @@ class EvaluatedModel:
         if hasattr(model, "trace"):
             quicken_step(env, model.trace)
         policy = getattr(model, "policy", model)
-        if use_masking and takes_masks(getattr(policy, "_orig_mod", policy)):
+        if use_masking and takes_masks(getattr(policy, COMPILED_CHILD, policy)):
             require_masks(env)
             self._format = MaskFormat(env.action_space)
 

@@ -13,12 +13,10 @@ from optuna import Trial
 import pg_plugins
 from pg_plugins.evaluation import EvalCallback, EvaluatedModel
 from pg_plugins.runs.named import schedule
+from pg_plugins.runs.settings import ALGORITHMS
 
 # The Zoo's name -> class name.
-NAMES = {
-    "ppo_lstm" if key == "recurrentppo" else key: name
-    for key, name in pg_plugins.ALGORITHMS.items()
-}
+NAMES = {"ppo_lstm" if key == "recurrentppo" else key: name for key, name in ALGORITHMS.items()}
 
 # The config of the algorithms that the Zoo lacks. The Zoo runs this file to read it.
 hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 1e6}}

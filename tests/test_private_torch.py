@@ -13,10 +13,7 @@ from torch import nn
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pg_plugins"
-EXEMPT = re.compile(
-    r"_torch\.py|sb3/(?!checkpoints/).*"
-    r"|tracing/(activations|builder|kernels|large|operators|program)\.py"
-)
+EXEMPT = re.compile(r"_torch\.py|tracing/large\.py")
 
 
 def is_private(name):

@@ -142,11 +142,10 @@ class PPO(Algorithm):
         """A function of batches, over the whole rollout and with the policy as it was to act."""
         policy, rows = self.actor.module, rollout.rows()
         size = piece_size(rows.values(), rollout.size) or PIECE_ROWS
+        size = size if self.trace else rollout.size
         set_mode(policy, False)
         with nullcontext() if self.device.type == "cpu" else unvalidated():
-            results = for_each_row(
-                function, rows, size if self.trace else rollout.size, self.device
-            )
+            results = for_each_row(function, rows, size, self.device)
         set_mode(policy, True)
         results = results if rollout.is_on_device else on_host(results)
         return results.reshape(*rollout.buffer.rewards.shape, *results.shape[1:])

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from pg_plugins import ALGORITHMS
+from pg_plugins.runs.settings import ALGORITHMS
 from pg_plugins.runs.yaml_data import parse_yaml
 
 

@@ -1,5 +1,6 @@
 """Moves numbers between the host and an accelerator."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ def on_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if device.type in CUDA_TYPES and array.nbytes <= _MAX_PINNED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def take_rows(entries: Collection[Any], rows: np.ndarray) -> list[Any]:
+    """A copy of these rows of each array or tensor, for which the host does not wait."""
+    device = next((x.device for x in entries if isinstance(x, Tensor)), None)
+    index = rows if device is None else on_device(rows, device)
+    return [x[index if isinstance(x, Tensor) else rows] for x in entries]
 
 
 def on_host(value: Any) -> Any:

@@ -22,7 +22,6 @@ from pg_plugins.optim.shown import ShownGradient
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
 from pg_plugins.tracing import Traced, differentiate, threads_for
 from pg_plugins.tracing.known import is_known
-from pg_plugins.tracing.on_device import OnDevice
 from pg_plugins.tracing.validation import unvalidated
 
 
@@ -175,15 +174,15 @@ class GradientStep:
         self._unread = StatsQueue() if self.trace and not self._vector.is_cpu else None
         self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
         self._shown = ShownGradient(parameters, self._vector)
-        traced = Traced(
+        self._guard = Traced(
             tuple,
             [self.loss_module, parameters, self.held, self._vector, self._gradient.limit],
             trains=True,
             ignored=self._ignored,
             device=self._vector.device,
             enabled=self.trace,
+            stays_on_device=True,
         )
-        self._guard = OnDevice(tuple, self.device, gradients=True) if self._unread else traced
         self._latest, self._clipping = self._guard, self._guard.alongside(self._clip)
 
     def _check(self) -> bool:

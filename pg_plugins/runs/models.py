@@ -11,14 +11,14 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-import pg_plugins
+from pg_plugins import algorithms
 from pg_plugins.runs.named import CLASSES, named_class, schedule
-from pg_plugins.runs.settings import RUN_KEYS, Settings, spelling_hints
+from pg_plugins.runs.settings import ALGORITHMS, RUN_KEYS, Settings, spelling_hints
 from pg_plugins.runs.yaml_data import unquoted
 
 
 def algorithm_class(settings: Settings) -> Any:
-    return getattr(pg_plugins, pg_plugins.ALGORITHMS[settings.algo])
+    return getattr(algorithms, ALGORITHMS[settings.algo])
 
 
 def completed(settings: Settings, observation_space: spaces.Space) -> Settings:

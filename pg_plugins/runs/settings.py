@@ -7,9 +7,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
-from pg_plugins import ALGORITHMS
 from pg_plugins.runs.yaml_data import read_yaml, unquoted
 
+_CLASS_NAMES = "A2C NPG PPO REINFORCE TRPO ActorCritic MaskablePPO RecurrentPPO"
+ALGORITHMS = {name.lower(): name for name in _CLASS_NAMES.split()}  # by their names in settings
 EVALUATION_EPISODES = 10
 EVALUATION_SEED = 1_000_000
 

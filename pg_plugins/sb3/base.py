@@ -26,6 +26,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins._torch import CHILDREN, COMPILED_CHILD, PARAMETERS
 from pg_plugins.estimators import GAE
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.objectives import PolicyGradientLoss
@@ -317,7 +318,7 @@ class Algorithm(OnPolicyAlgorithm):
             if logged := self.logged_as.get(stat, stat):
                 self.logger.record(f"train/{logged}", -value if stat == "entropy" else value)
         self.logger.record("train/explained_variance", rollout.explained_variance())
-        if "log_std" in policy._parameters and self.variance != "state":
+        if "log_std" in vars(policy)[PARAMETERS] and self.variance != "state":
             std = np.exp(policy.log_std.numpy(force=True))
             self.logger.record("train/std", float(std.sum()) / std.size)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -524,7 +525,7 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _policy_calls(self) -> PolicyCalls:
         """The calls of `self.policy`, which users may replace, compile or move."""
-        policy: Any = self.policy._modules.get("_orig_mod", self.policy)
+        policy: Any = vars(self.policy)[CHILDREN].get(COMPILED_CHILD, self.policy)
         if self._calls is None or not self._calls.serve(policy, self.trace):
             for view in self._views:
                 view.module = policy

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from pg_plugins.functional.transfers import on_host
 from pg_plugins.sb3.policy_calls import Given, Observation, PolicyCalls
-from pg_plugins.tracing.on_device import OnDevice
+from pg_plugins.tracing import Traced
 from pg_plugins.tracing.validation import unvalidated
 
 
@@ -19,7 +19,8 @@ class DeviceCalls(PolicyCalls):
 
     def __init__(self, policy: ActorCriticPolicy, trace: bool, unsquashed: bool) -> None:
         super().__init__(policy, trace, unsquashed)
-        self._acting = OnDevice(self._act_unchecked, policy.device)
+        self._acting = Traced(self._act_unchecked, [], device=policy.device, stays_on_device=True)
+        self._valuing = self._acting.alongside(self._value)
 
     def act(
         self, observation: Observation, given: Given, with_values: bool, watched: bool
@@ -29,13 +30,11 @@ class DeviceCalls(PolicyCalls):
 
     def act_on_device(self, observation: Any, given: Given = ()) -> list[Any]:
         """As `act` with values."""
-        self.latest = self._acting  # type: ignore[assignment]
+        self.latest = self._acting
         return list(self.with_noise(self._acting.unchecked, observation, self._keys, given))
 
-    @torch.no_grad()
-    def values_on_device(self, *parts: Tensor) -> Tensor:
-        with unvalidated():
-            return self._value(*parts)[0]
+    def values_on_device(self, *parts: Any) -> Tensor:
+        return self._valuing.unchecked(*parts)[0]
 
     def reset_noise(self, n_envs: int) -> None:
         with unvalidated():

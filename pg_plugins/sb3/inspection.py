@@ -8,6 +8,7 @@ from stable_baselines3.common import callbacks, distributions, policies, torch_l
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
+from pg_plugins._torch import CHILDREN
 from pg_plugins.tracing.islands import foreign_parts
 from pg_plugins.tracing.known import foreign_methods, is_known, is_library
 
@@ -100,7 +101,7 @@ def set_mode(policy: policies.BasePolicy, training: bool) -> None:
             return policy.set_training_mode(training)
         if state["training"] is not training:
             state["training"] = training
-        modules += state["_modules"].values()
+        modules += state[CHILDREN].values()
     if not is_stock(policy, "set_training_mode"):
         policy.set_training_mode(training)
     return None

@@ -11,6 +11,7 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import Size, Tensor, cat
 from torch.distributions import Distribution
 
+from pg_plugins._torch import BATCH_SHAPE
 from pg_plugins.functional.errors import NotFinite, is_finite
 from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.envs.codec import SpaceCodec
@@ -197,5 +198,6 @@ def _joined(parts: Sequence[Any], axes: int = 0) -> Any:
     vars(whole).update(
         {name: _joined([vars(x)[name] for x in parts], axes) for name in vars(first)}
     )
-    whole._batch_shape = Size([sum(x.batch_shape[0] for x in parts), *first.batch_shape[1:]])
+    rows = sum(x.batch_shape[0] for x in parts)
+    vars(whole)[BATCH_SHAPE] = Size([rows, *first.batch_shape[1:]])
     return whole

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pg_plugins._torch import set_grad_enabled
+from pg_plugins.functional.transfers import on_device, take_rows
 from pg_plugins.tracing.cache import PlanCache, Watched
 from pg_plugins.tracing.call_state import CallState, IslandReached
 from pg_plugins.tracing.cutting import Options
@@ -43,6 +44,8 @@ class Traced:
         shows_ignored: whether a replay sets those attributes too.
         prepare: puts the modules into the mode that the function needs. Called only when needed.
         enabled: False always calls the function itself.
+        stays_on_device: whether, on an accelerator, results stay there as tensors. Distributions
+            then do not validate their arguments, so that the host never waits.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Traced:
         prepare: Callable[[], Any] = lambda: None,
         device: torch.device | str = "cpu",
         enabled: bool = True,
+        stays_on_device: bool = False,
     ) -> None:
         self._function: Callable[..., Any] = function
         self._gradients, self._trains, self._prepare = gradients or trains, trains, prepare
@@ -65,6 +69,7 @@ class Traced:
         self._device = torch.device(device)
         why_off = "" if self._device.type == "cpu" else f"it runs on {self._device.type}"
         self._why_off = why_off if enabled else "tracing is turned off"
+        self._stays_on_device = stays_on_device and enabled and bool(why_off)
         self._lock = RLock()  # A program has one set of arrays, which threads cannot share.
         self._others: dict[Hashable, Traced] = {}
 
@@ -137,6 +142,8 @@ class Traced:
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread arrays are free."""
         keys, plans = dict[int, Hashable](), self._plans
+        if self._why_off:
+            return lambda rows: self.unchecked(*take_rows(arrays, rows))
 
         def call(rows: np.ndarray) -> list[Any]:
             if (count := len(rows)) not in keys:
@@ -229,7 +236,7 @@ class Traced:
         with self._modes():
             outputs = state.call_eagerly()
         self._watched.check()  # The function may have changed its modules.
-        return _arrays(outputs)
+        return outputs if self._stays_on_device else _arrays(outputs)
 
     def _admit(self, island: Island) -> Any:
         if torch.is_grad_enabled() and not self._trains:
@@ -239,7 +246,7 @@ class Traced:
     @contextmanager
     def _modes(self) -> Iterator[None]:
         # A gradient that overflows must fail in the same way, whether or not it is traced.
-        checks = unvalidated() if self._gradients else nullcontext()
+        checks = unvalidated() if self._gradients or self._stays_on_device else nullcontext()
         with torch.inference_mode(False), torch.set_grad_enabled(self._gradients), checks:
             yield
 
@@ -254,9 +261,7 @@ class Traced:
         return CallState(self._function, tensors, tensors.copy(), plain, [], [])
 
     def _tensor(self, array: np.ndarray | Tensor) -> Tensor:
-        if isinstance(array, Tensor):  # It is on an accelerator already.
-            return array
-        return torch.as_tensor(np.require(array, requirements=["C", "W"]), device=self._device)
+        return on_device(array, self._device)
 
 
 def _arrays(outputs: Sequence[Any]) -> list[Any]:

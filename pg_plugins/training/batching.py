@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.functional.transfers import on_device
+from pg_plugins.functional.transfers import take_rows
 from pg_plugins.optim.batches import Arrays, as_tensordict
 from pg_plugins.training.rollout import MASK
 
@@ -76,10 +76,7 @@ def padded(data: Arrays, rows: np.ndarray, size: int | None = None) -> Arrays:
 
 
 def take(data: Arrays, rows: np.ndarray) -> Arrays:
-    """A copy of the `rows` of `data`, for which the host does not wait on an accelerator."""
-    device = next((x.device for x in data.values() if isinstance(x, Tensor)), None)
-    index = rows if device is None else on_device(rows, device)
-    return {key: x[index if isinstance(x, Tensor) else rows] for key, x in data.items()}
+    return dict(zip(data, take_rows(data.values(), rows), strict=True))
 
 
 def _holds_images(rows: Any) -> bool:

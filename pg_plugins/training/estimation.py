@@ -13,7 +13,6 @@ from torchrl.objectives.value import ValueEstimatorBase
 from pg_plugins.estimators import GAE, KStepTD, MonteCarlo
 from pg_plugins.optim.batches import Arrays
 from pg_plugins.tracing import Traced
-from pg_plugins.tracing.on_device import OnDevice
 from pg_plugins.training.batching import padded, piece_size
 from pg_plugins.training.rollout import MASK, flat
 
@@ -38,11 +37,12 @@ class Estimation:
         trace: bool,
         ignored: Collection[str] = (),
     ) -> None:
-        self.estimator, self._device = estimator, device
+        self.estimator = estimator
         ignored = {*ignored, "value_network"}
         self._traced = Traced(tuple, [estimator], ignored=ignored, device=device, enabled=trace)
         self._plain = Traced(tuple, [], device=device, enabled=False)
-        self._latest: Any = self._traced
+        self._on_device = Traced(tuple, [], device=device, stays_on_device=True)
+        self._latest = self._traced
 
     @property
     def status(self) -> dict[str, str]:
@@ -55,10 +55,10 @@ class Estimation:
 
     def __call__(self, steps: Arrays, pad: bool = False) -> list[Any]:
         """With `pad`, masked steps round the length up, so that a few traces serve all lengths."""
-        runner: Any = self._traced
+        runner = self._traced
         length, envs = steps["reward"].shape
         if isinstance(steps["state_value"], Tensor):
-            runner = OnDevice(tuple, self._device)
+            runner = self._on_device
         elif self.reads_observations and piece_size(map(flat, steps.values()), length * envs):
             runner = self._plain  # Padding and a trace would each copy the images.
         elif pad:

@@ -10,7 +10,7 @@ import optuna
 from matplotlib.figure import Figure
 from optuna.trial import TrialState
 
-from pg_plugins import ALGORITHMS
+from pg_plugins.runs.settings import ALGORITHMS
 from pg_plugins.tuning import figures
 from pg_plugins.tuning.finals import Findings
 from pg_plugins.tuning.parameters import flattened

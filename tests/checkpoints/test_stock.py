@@ -8,7 +8,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torchrl.objectives import ClipPPOLoss
 
 from pg_plugins.estimators import GAE
-from pg_plugins.sb3.checkpoints import Checkpointing
+from pg_plugins.sb3 import checkpoints
 from tests.checkpoints import parts
 from tests.checkpoints.models import (
     A2C,
@@ -86,8 +86,18 @@ def test_deploying_needs_neither_pg_plugins_nor_torchrl(tmp_path):
 
 
 def test_own_settings_come_back_even_after_a_visit_to_stock_sb3():
-    class Plain(Checkpointing, STOCK[PPO]):
-        pass
+    class Plain(STOCK[PPO]):
+        """SB3's PPO with our files, so that it never builds the parts that its settings name."""
+
+        _schedules = PPO._schedules
+
+        def save(self, path):
+            kept = vars(self).keys() - self._excluded_save_params()
+            checkpoints.save(self, path, {name: vars(self)[name] for name in kept}, [])
+
+        @classmethod
+        def load(cls, path):
+            return checkpoints.load(cls, super().load, path, None, False, None, {})
 
     model = with_own_settings(tiny(Plain))
     for loaded in (reloaded(model), reloaded(reloaded(model, STOCK[PPO]), Plain)):

@@ -72,7 +72,7 @@ def test_batch_statistics_are_those_of_real_steps(name):
     whole = {"batch_size": ROLLOUT} if name == "PPO" else {}
     model = tiny(name, games(), "MlpLstmPolicy", {"features_extractor_class": Normalizing}, **whole)
     rollout = model.learn(1)._rollout
-    seen = torch.from_numpy(rollout.rows()["observation"][rollout.counted()])
+    seen = torch.from_numpy(rollout.rows()["observation"][rollout.counted(np.arange(rollout.size))])
     norm = model.policy.features_extractor.flatten
     close((norm.running_mean, norm.running_var), (seen.mean(0), seen.var(0)))
 

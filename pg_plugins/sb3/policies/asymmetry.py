@@ -53,5 +53,6 @@ def graft_critic(policy: Any, donor: Any, space: spaces.Dict) -> None:
     policy.vf_features_extractor = Selected(donor.vf_features_extractor)
     policy.mlp_extractor.value_net = donor.mlp_extractor.value_net
     policy.mlp_extractor.latent_dim_vf = donor.mlp_extractor.latent_dim_vf
-    for name in donor._modules.keys() & _CRITIC_MODULES:
-        setattr(policy, name, donor._modules[name])
+    for name, module in donor.named_children():
+        if name in _CRITIC_MODULES:
+            setattr(policy, name, module)

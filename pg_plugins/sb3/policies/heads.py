@@ -142,7 +142,7 @@ class WithActionHeads:
     """A policy whose distribution is `ActionHeads`."""
 
     def _get_action_dist_from_latent(self: Any, latent_pi: Tensor) -> ActionHeads:
-        log_std = self._parameters.get("log_std")
+        log_std = getattr(self, "log_std", None)
         return self.action_dist.proba_distribution(self.action_net(latent_pi), log_std)
 
 

@@ -31,6 +31,7 @@ from pg_plugins.sb3.policies.context import (
     is_recurrent,
 )
 from pg_plugins.sb3.policies.native import TorchRLPolicy
+from pg_plugins.tracing.islands import hook_tables
 
 
 def observation_keys(space: spaces.Space) -> list[NestedKey]:
@@ -163,7 +164,7 @@ class ActorView(_View):
         if entropy is None and isinstance(policy, TorchRLPolicy):  # SB3's keep SB3's estimate
             entropy = sampled_entropy(log_prob)
         own = type(critic) is CriticView and critic.module is policy
-        if critic is not None and (not own or critic._forward_hooks or critic._forward_pre_hooks):
+        if critic is not None and (not own or any(hook_tables(critic)[:2])):
             values = critic(batch.copy())["state_value"]
         entropy = None if entropy is None else entropy.reshape(batch.shape)
         return log_prob.reshape(batch.shape), entropy, None if critic is None else values
