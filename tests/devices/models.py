@@ -4,7 +4,7 @@ import io
 
 import torch
 
-from tests.features.toys import tiny
+from tests.sb3.policies.toys import tiny
 
 
 def small(algorithm, env, device, policy="MlpPolicy", **settings):

@@ -13,7 +13,7 @@ from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
 from tests.devices.models import assert_close, reloaded, small, weights
 from tests.devices.processes import STAND_IN, isolated, needs_cuda, on_each_device
 from tests.devices.stand_in import mps_rules
-from tests.features.toys import SMALL, games
+from tests.sb3.policies.toys import SMALL, games
 
 _FEW_FEATURES = {"features_extractor_kwargs": {"features_dim": 8}}
 # The policy, the env's actions and observations, and further settings.

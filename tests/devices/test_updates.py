@@ -8,7 +8,7 @@ import torch
 from pg_plugins.functional.errors import NotFinite
 from tests.devices.models import assert_close, small, weights
 from tests.devices.processes import on_each_device
-from tests.features.toys import games
+from tests.sb3.policies.toys import games
 
 
 @on_each_device

@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from tests.contract.twins import Hooks
+from pg_plugins.tracing import Traced
 from tests.fast_path.toys import (
     STEPS,
     TORQUES,
@@ -27,6 +27,7 @@ from tests.fast_path.toys import (
     some_observations,
     weights,
 )
+from tests.sb3.contract.twins import Hooks
 
 
 def test_stored_actions_edited_under_a_squashed_policy():
@@ -136,9 +137,12 @@ def test_predict_from_another_thread(trace):
     observation = some_observations()[0]
     agent.predict(observation, deterministic=True)
 
+    moments = CategoricalDistribution.log_prob.__code__, Traced.unchecked.__code__
+
     def switch_threads(frame, event, _):
-        # Makes the race repeatable: the other thread runs just as a log-probability is wanted.
-        is_due = event == "call" and frame.f_code is CategoricalDistribution.log_prob.__code__
+        # Makes the race repeatable: the other thread runs just as a log-probability is wanted, or
+        # as a replay is about to start.
+        is_due = event == "call" and frame.f_code in moments
         if is_due and not any(thread.is_alive() for thread in threads):
             arguments = observation, None, None, True
             threads.append(threading.Thread(target=agent.predict, args=arguments))
@@ -153,7 +157,7 @@ def test_predict_from_another_thread(trace):
         for thread in threads:
             thread.join()
     assert agent.num_timesteps == 2 * STEPS
-    assert threads or trace
+    assert threads
     np.testing.assert_array_equal(weights(agent), weights(build(trace=trace).learn(2 * STEPS)))
 
 

@@ -15,7 +15,6 @@ from torch.random import fork_rng
 from torch.utils.checkpoint import checkpoint
 
 from pg_plugins import PPO
-from tests.contract.twins import Hooks
 from tests.fast_path.toys import (
     STEPS,
     TORQUES,
@@ -27,6 +26,7 @@ from tests.fast_path.toys import (
     some_observations,
     weights,
 )
+from tests.sb3.contract.twins import Hooks
 
 
 def test_mask_that_the_env_changes():

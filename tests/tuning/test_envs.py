@@ -9,7 +9,7 @@ from pg_plugins import A2C
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning import PruningCallback, tune
 from pg_plugins.tuning.plan import StudyPlan
-from tests.envs.toys import Pool
+from tests.sb3.envs.toys import Pool
 from tests.tuning.toys import TINY, Bandit, search
 
 POOL_RETURN = (3 + 6 + 15) / 3  # The mean of one episode from each of its envs.

@@ -55,4 +55,6 @@ def _each_env(space: Any, columns: Iterator[np.ndarray], count: int) -> list[Any
         values = values if space.dtype.kind == "f" else values.round()
         values = np.minimum(np.maximum(values, space.low), space.high)
     values = values.astype(space.dtype)
-    return list(values + space.start if hasattr(space, "start") else values)
+    if hasattr(space, "start"):
+        return list(values + space.start)
+    return [values[env, ...] for env in range(count)]  # A Box of shape () takes an array too.
