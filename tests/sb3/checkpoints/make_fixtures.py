@@ -1,6 +1,6 @@
 """Stores a tiny checkpoint of each kind of model in the present format, for later releases to open.
 
-Run `python -m tests.sb3.checkpoints.make_fixtures` when the format version rises or a case is added.
+Run `python -m tests.sb3.checkpoints.make_fixtures` for a new format version or a new case.
 It writes only the files that are missing.
 """
 

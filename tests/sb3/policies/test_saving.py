@@ -10,6 +10,9 @@ import torch
 from pg_plugins.estimators import QMinusV
 from tests.sb3.policies.toys import ROLLOUT, assert_same_weights, games, tiny
 
+# Gymnasium's vector envs give a Box of shape () a scalar, of which that Box then warns.
+pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
+
 KEYS = {"actor_keys": ["seen"], "critic_keys": ["seen", "secret"]}
 ALL = KEYS | {"use_masking": True, "distribution": "beta", "normalize_observations": True}
 CASES = {
