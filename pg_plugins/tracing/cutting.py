@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pg_plugins.tracing.builder import Step, identity, storage
+from pg_plugins.compiler.ir import Step, identity, storage
+from pg_plugins.compiler.passes import live_steps
+from pg_plugins.compiler.program import Program
 from pg_plugins.tracing.deferred import Deferred
 from pg_plugins.tracing.effects import Effects
 from pg_plugins.tracing.errors import NeedsIsland, Untraceable
 from pg_plugins.tracing.gradients import Rest, has_hooks, leaves_of, quiet_gradients
 from pg_plugins.tracing.plan import Crossing, Ending
-from pg_plugins.tracing.program import Program, live_steps
 from pg_plugins.tracing.recorder import Recorder
 from pg_plugins.tracing.scratch import Scratch
 from pg_plugins.tracing.stage import Derivative, Leaf, Stage

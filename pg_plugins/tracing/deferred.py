@@ -1,15 +1,20 @@
 """A distribution that a replay leaves behind. It is finished only when someone looks at it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.tracing.builder import Builder, Step, storage, tensors_in, view_of
-from pg_plugins.tracing.program import live_steps
+from pg_plugins.compiler.builder import Builder
+from pg_plugins.compiler.ir import Step, map_tensors, storage, tensors_in, view_of
+from pg_plugins.compiler.passes import live_steps
+from pg_plugins.compiler.program import Program
 from pg_plugins.tracing.trees import builder
 
 
@@ -29,6 +34,7 @@ class Deferred:
     ) -> None:
         self._steps = [step for step in live_steps(steps, values) if id(step) not in done]
         self._values, self._kind, self._build = values, shape[2], builder(shape[1][0])
+        self._lock = Lock()  # Its program has one set of arrays.
         self._made = {storage(x): x for step in self._steps for x in step.outs}
         read = tensors_in([values, [step.args for step in self._steps]])
         given = {storage(x): x for x in read if not b.is_constant(x)}
@@ -47,16 +53,19 @@ class Deferred:
         return instance
 
     def _attributes(self, copies: list[np.ndarray]) -> dict[str, Any]:
-        blocks = {key: _whole(x).clone() for key, x in self._made.items()}
-        blocks |= zip(map(storage, self.needs), map(torch.from_numpy, copies), strict=True)
+        with self._lock:
+            return self._build(map(torch.from_numpy, self._program(copies)))
 
-        def memory(value: Tensor) -> np.ndarray:
-            return view_of(blocks.get(storage(value), value), value).numpy()
+    @cached_property
+    def _program(self) -> Program:
+        """The remaining steps, in memory of their own."""
+        blocks = {storage(x): _whole(x).clone() for x in (*self.needs, *self._made.values())}
 
-        with np.errstate(all="ignore"):
-            for step in self._steps:
-                step.function(*step.bind(memory))
-        return self._build(torch.from_numpy(memory(value).copy()) for value in self._values)
+        def moved(tree: Any) -> Any:
+            return map_tensors(lambda x: view_of(blocks.get(storage(x), x), x), tree)
+
+        steps = [replace(x, args=moved(x.args), outs=moved(x.outs)) for x in self._steps]
+        return Program(steps, {}, moved(self.needs), moved(self._values))
 
 
 def _whole(value: Tensor) -> Tensor:

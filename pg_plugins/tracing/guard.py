@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 from torchrl.modules import recurrent_mode
 
-from pg_plugins.tracing.builder import storage
+from pg_plugins.compiler.ir import storage
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.islands import hook_tables
 from pg_plugins.tracing.known import is_known_module, is_library, members_of

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Variable
 
+from pg_plugins.compiler.program import Program
 from pg_plugins.tracing.errors import Deviation
 from pg_plugins.tracing.islands import Island
-from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.run import Run
 from pg_plugins.tracing.settings import under
 from pg_plugins.tracing.stage import Leaf, Stage, real_leaves

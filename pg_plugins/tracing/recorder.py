@@ -14,11 +14,12 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pg_plugins.tracing import activations, kernels, large  # noqa: F401 (the first adds to the rules)
-from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
+from pg_plugins.compiler import large
+from pg_plugins.compiler.builder import Builder, Unsupported
+from pg_plugins.compiler.ir import Step, identity, map_tensors, storage, tensors_in
+from pg_plugins.compiler.operators import RANDOM_FILLS, RULES
 from pg_plugins.tracing.effects import Effects
-from pg_plugins.tracing.errors import NeedsIsland, Untraceable
-from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
+from pg_plugins.tracing.errors import FailedCheck, NeedsIsland, Untraceable
 from pg_plugins.tracing.validation import unvalidated
 
 aten = torch.ops.aten
@@ -88,6 +89,8 @@ class Recorder(TorchDispatchMode):
                 yield
         except Untraceable as failure:
             self._fail(failure)
+        except Unsupported as error:
+            self._fail(Untraceable(str(error)))
         except Exception as error:  # The function is called again, and may raise it for itself.
             self._fail(Untraceable(f"an operator cannot be recorded: {error}"))
         finally:
@@ -156,9 +159,8 @@ class Recorder(TorchDispatchMode):
             self._note_write(op, values, kwargs, result, written)
         elif self._is_check(op, values):
             self.transcript.append(result)
-            self.builder.steps.append(
-                Step(kernels.expect, (values[0], result), (), has_effect=True)
-            )
+            failure = FailedCheck, "a check of its data came out differently"
+            self.builder.expect(values[0], result, failure)
         elif results or not all(map(self.builder.is_constant, tensors_in(values))):
             for tensor, value in zip(results, self._lower(op, values, kwargs, result), strict=True):
                 self._bind(tensor, value)
@@ -171,7 +173,7 @@ class Recorder(TorchDispatchMode):
         if op is not aten._local_scalar_dense.default or not self.allows_checks:
             return False
         b = self.builder
-        effects = (step.has_effect and step.function is not kernels.expect for step in b.steps)
+        effects = (step.has_effect and not step.failure for step in b.steps)
         return bool(b.source(values[0], "all") or b.source(values[0], "any")) and not any(effects)
 
     def _note_write(
@@ -250,12 +252,12 @@ class Recorder(TorchDispatchMode):
         b, results = self.builder, list(tensors_in(result))
         if large.takes_images(op, values):
             values = map_tensors(partial(large.channels_last, b), values)
-            outs = tuple(b.allocate(t.shape, t.dtype, channels_last=True) for t in results)
+            outs = tuple(b.allocate(t.shape, t.dtype, "pixels") for t in results)
         else:
             values = values if has_effect else map_tensors(b.contiguous, values)
             outs = tuple(b.adopt(torch.empty_like(t)) for t in results)
         function = in_place if _in_place(op) else plain
-        b.steps.append(Step(function, (values,), outs, True, has_effect))
+        b.steps.append(Step("call", function, (values,), outs, has_effect))
         return outs
 
     def _bind(self, tensor: Tensor, value: Tensor) -> None:
@@ -284,7 +286,7 @@ class _PythonCalls(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func is not torch.nn.functional.one_hot:
             return func(*args, **kwargs)
-        # Torch reads the indices to check their range, which the NumPy form does by itself.
+        # Torch reads the indices to check their range, which a replay does by itself.
         with _disable_current_modes():
             result, args = func(*args, **kwargs), (*args, *kwargs.values())
             with recorder.attempt():

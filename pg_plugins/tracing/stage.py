@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from pg_plugins.compiler.program import Program
 from pg_plugins.tracing.effects import Effects
 from pg_plugins.tracing.gradients import quiet_gradients
-from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.run import Reached, Run
 from pg_plugins.tracing.survey import Slot
 from pg_plugins.tracing.trees import Build, flatten

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pg_plugins.tracing.builder import storage
+from pg_plugins.compiler.ir import storage
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.known import is_known_module, is_library
 

@@ -149,6 +149,7 @@ class Traced:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread ones cost nothing."""
         layout = tuple((array.shape[1:], array.dtype) for array in arrays)
         keys: dict[int, Hashable] = {}
+        bound: dict[int, tuple[Plan, Callable[..., list[Any]]]] = {}
 
         def call(rows: np.ndarray) -> list[Any]:
             if (count := len(rows)) not in keys:
@@ -158,13 +159,12 @@ class Traced:
                 return self.unchecked(*[array[rows] for array in arrays])
             if plan.crossings:
                 return self._with_real_code(keys[count], plan, [x.take(rows, 0) for x in arrays])
-            program = plan.last.program
-            for position, buffer in program.inputs:
-                arrays[position].take(rows, 0, buffer, "clip")
+            if count not in bound or bound[count][0] is not plan:
+                bound[count] = plan, plan.last.program.over_rows(arrays, count)
             self._watch.replays += 1
             self._latest = plan
             try:
-                return plan.last.finish(program.run())
+                return plan.last.finish(bound[count][1](rows))
             except Deviation as deviation:
                 return self._eagerly(self._run([array[rows] for array in arrays]), str(deviation))
 

@@ -7,9 +7,9 @@ import torch
 from gymnasium.vector.utils import batch_space
 
 from pg_plugins import PPO
+from pg_plugins.compiler import builder
 from pg_plugins.sb3 import predicting
 from pg_plugins.sb3.devices import is_quicker_on_cpu
-from pg_plugins.tracing import builder
 from tests.tasks import build
 
 

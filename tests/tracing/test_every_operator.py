@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pg_plugins.tracing import large
-from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
+from pg_plugins.compiler import large
+from pg_plugins.compiler.operators import RANDOM_FILLS, RULES
 from tests.tracing.compare import check, eager, with_gradients
 from tests.tracing.draws import DTYPES, FLOATS, WHOLE, Draw
 
@@ -298,7 +298,7 @@ ELEMENTWISE = {
         "div", d.operand(), **d.some(rounding_mode=d.pick(None, "floor", "trunc"))
     ),
     "pow": lambda d: (
-        d.apply("pow", d.pick(1, 2, 2.0, d.operand()))
+        d.apply("pow", d.pick(1, 2, 2.0, 0.5, d.operand()))
         if d.chance(0.8)
         else d.number() ** d.tensor()
     ),
@@ -336,6 +336,7 @@ ELEMENTWISE = {
         name: lambda d, name=name: filled(name, d)[0].copy_(d.tensor((), torch.int8))
         for name in ("empty_like", "new_empty")
     },
+    "scalar_tensor": lambda d: d.tensor() * torch.scalar_tensor(d.number()),
     "empty": lambda d: torch.empty(d.shape, dtype=d.pick(*FLOATS)).copy_(d.other()),
     "empty_strided": lambda d: torch.empty_strided((2, 3), (1, 2)).copy_(d.tensor((2, 3))),
     "cat": joined,
@@ -352,6 +353,9 @@ ELEMENTWISE = {
     "normal": lambda d: random_fill("normal_", d, mean=-1, std=2.5),
     "uniform": lambda d: random_fill("uniform_", d, **{"from": -1, "to": 3}),
     "exponential": lambda d: random_fill("exponential_", d, lambd=2),
+    "amax": partial(reduced, torch.amax),
+    "all": partial(reduced, torch.all),
+    "any": partial(reduced, torch.any),
     "views": lambda d: any_view(d, any_view(d, any_view(d, d.tensor() * d.other()))),
     "views, changed in place": lambda d: (d.floats() * 2).mul_(d.other()).add_(1).relu_().cos_(),
     "torch, of one tensor": lambda d: d.apply(
@@ -401,6 +405,9 @@ SUMMED = {
     "multinomial": sampled,
     "scatter_add": scattered,
     "elu": elu,
+    "addcmul": lambda d: d.apply("addcmul", d.other(), d.other(), **d.some(value=d.number())),
+    "addcdiv": lambda d: d.apply("addcdiv", d.other(), d.other(), **d.some(value=d.number())),
+    "lerp": lambda d: d.apply("lerp", d.other(d.dtype), d.operand()),
     "tanh_backward": partial(backward, "tanh"),
     "silu_backward": partial(backward, "silu"),
     "large mm": large_product,
@@ -414,13 +421,14 @@ SUMMED = {
     ),
     "torch, layer norm": partial(finite, lambda d: F.layer_norm(d.floats(), d.shape[-1:], eps=0.1)),
 }
-for name in (op.overloadpacket.__name__ for op in large._ONE_PASS):
+ACTIVATIONS = ("elu", "leaky_relu", "sigmoid", "silu", "tanh", "threshold")
+for name in ("silu", *(f"{activation}_backward" for activation in ACTIVATIONS)):
     table = SUMMED if name in SUMMED else ELEMENTWISE
-    table[f"large {name}"] = partial(enlarged, table[name])
+    table[f"{name}, large"] = partial(enlarged, table[name])
 CASES = ELEMENTWISE | SUMMED
 
 # Torch has no rule for which of 0.0 and -0.0 is the larger, and a replay skips adding a zero.
-ANY_ZERO = {"maximum", "minimum", "clamp", "clamp_min", "relu", "add"}
+ANY_ZERO = {"maximum", "minimum", "clamp", "clamp_min", "relu", "add", "amax"}
 
 
 def form_of(name):

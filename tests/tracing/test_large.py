@@ -10,7 +10,8 @@ import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
-from pg_plugins.tracing import Traced, builder, threads_for
+from pg_plugins.compiler import builder
+from pg_plugins.tracing import Traced, threads_for
 from tests.tracing.compare import batches, check, eager, with_gradients
 
 pytestmark = pytest.mark.usefixtures("as_library_code")

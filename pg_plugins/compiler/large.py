@@ -1,42 +1,25 @@
-"""Operators that torch's kernels do better than NumPy's, once their tensors are large."""
+"""Large products and convolutions, which stay in torch's oneDNN kernels."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.tracing.builder import Builder, is_channels_last
+from pg_plugins.compiler.builder import Builder, is_channels_last
 
 aten = torch.ops.aten
 
-_LARGE_ACTIVATION = 2**13  # elements
-# Each takes torch one pass through memory, and NumPy several.
-_BACKWARD = ("elu", "leaky_relu", "sigmoid", "silu", "tanh", "threshold")
-_ONE_PASS = {aten.silu.default: aten.silu.out} | {
-    op.default: op.grad_input for op in (getattr(aten, f"{name}_backward") for name in _BACKWARD)
-}
-
 
 def lower(b: Builder, op: Any, like: Any, args: tuple[Any, ...]) -> Tensor | None:
-    """The operator's result through torch, or None where NumPy is as good."""
-    if op in (aten.mm.default, aten.addmm.default):
-        *bias, x, y = args
-        if _is_large_product(x, y) and all(part.shape == like.shape[1:] for part in bias):
-            # oneDNN falls back on a far slower loop for weights with gaps or repeats in memory.
-            weight = y.t() if y.is_contiguous() else b.contiguous(y.t())
-            return b.call_torch(
-                _product, x, weight, b.contiguous(*bias) if bias else None, like=like
-            )
-    elif op in _ONE_PASS and like.numel() >= _LARGE_ACTIVATION:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if all(tensor.dtype == like.dtype for tensor in tensors):
-            return b.call_torch(
-                _into(op), *args, like=like, channels_last=is_channels_last(tensors[-1])
-            )
-    return None
+    """The result of a large product, or None for any other operator."""
+    if op not in (aten.mm.default, aten.addmm.default):
+        return None
+    *bias, x, y = args
+    if not _is_large_product(x, y) or any(part.shape != like.shape[1:] for part in bias):
+        return None
+    # oneDNN falls back on a far slower loop for weights with gaps or repeats in memory.
+    weight = y.t() if y.is_contiguous() else b.contiguous(y.t())
+    return b.call(_product, x, weight, b.contiguous(*bias) if bias else None, like=like)
 
 
 def takes_images(op: Any, args: tuple[Any, ...]) -> bool:
@@ -57,7 +40,7 @@ def channels_last(b: Builder, value: Tensor) -> Tensor:
         return value.as_strided(value.shape, torch.empty_like(value, memory_format=layout).stride())
     if (pixels := _scaled_bytes(b, value)) is not None:
         return pixels
-    return b.call_torch(_copy, value, like=value, channels_last=True)
+    return b.copy(value, "pixels")
 
 
 def _scaled_bytes(b: Builder, value: Tensor) -> Tensor | None:
@@ -65,7 +48,7 @@ def _scaled_bytes(b: Builder, value: Tensor) -> Tensor | None:
     match b.source(value, "div"):
         case (Tensor() as floats, float(scale)) if cast := b.source(floats, "_to_copy"):
             if cast[0].dtype == torch.uint8 and floats.is_floating_point():
-                return b.map(np.divide, b.cast(channels_last(b, cast[0]), value.dtype), scale)
+                return b.map("div", b.cast(channels_last(b, cast[0]), value.dtype), scale)
     return None
 
 
@@ -77,20 +60,9 @@ def _is_large_product(x: Tensor, y: Tensor) -> bool:
     return x.dtype == torch.float32 and thick and rows * inner * columns >= least
 
 
-def _copy(source: Tensor, out: Tensor) -> None:
-    out.copy_(source)
-
-
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     # Unlike MKL, oneDNN is at full speed on any maker's CPU.
     if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
         out.copy_(torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
     else:
         out.copy_(torch.nn.functional.linear(x, weight, bias))
-
-
-@cache
-def _into(op: Any) -> Callable[..., Any]:
-    writing = _ONE_PASS[op]
-    keyword = writing._schema.arguments[-1].name
-    return lambda *args: writing(*args[:-1], **{keyword: args[-1]})
