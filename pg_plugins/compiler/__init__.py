@@ -2,6 +2,7 @@
 
 =========================  ====================================================================
 `operators`, `large`       Say each of torch's operators in steps
+`products`                 Chooses how to multiply matrices
 `builder`                  Collects the steps, folds constants and shares repeated work
 `program`, `passes`        Drop dead steps, fuse maps, reuse memory, and run the result
 `ir`                       What a step is

@@ -159,19 +159,6 @@ class Builder:
         shape = [1 if dim in axes else size for dim, size in enumerate(factors[0].shape)]
         return self.add("reduction", function, factors, shape, dtype or factors[0].dtype)
 
-    def product(self, x: Tensor, y: Tensor) -> Tensor:
-        """`x @ y`, for two stacks of matrices."""
-        (matrices, rows, inner), columns = x.shape, y.shape[2]
-        if columns < SHORT and columns < rows:  # The kernel's vectors run along the result's rows.
-            return self.product(y.mT, x.mT).mT
-        if inner == 1:
-            return self.map("mul", x, y)
-        is_dense = y.stride(2) == 1 and columns > 1
-        if (rows < SHORT and not is_dense) or not x.is_floating_point():
-            return self.reduce("add", [2], x.unsqueeze(3), y.unsqueeze(1)).squeeze(2)
-        factors = x, (y if is_dense else self.copy(y))
-        return self.add("product", None, factors, (matrices, rows, columns), x.dtype)
-
     def cast(self, value: Operand, dtype: torch.dtype) -> Tensor:
         if not isinstance(value, Tensor):
             return self.constant(value, dtype)

@@ -55,7 +55,7 @@ def _scaled_bytes(b: Builder, value: Tensor) -> Tensor | None:
 def _is_large_product(x: Tensor, y: Tensor) -> bool:
     """Whether it repays oneDNN's set-up, and the copy that it takes of a transposed `x`."""
     rows, (inner, columns) = len(x), y.shape
-    least = 2**21 if x.is_contiguous() else 2**24
+    least = 2**21 if x.is_contiguous() and inner * columns > 2**14 else 2**24
     thick = rows >= 8 and inner >= 16 and columns >= 32
     return x.dtype == torch.float32 and thick and rows * inner * columns >= least
 

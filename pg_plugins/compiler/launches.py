@@ -17,6 +17,8 @@ from pg_plugins.compiler.ir import Failure, Step, map_tensors, storages
 
 # Python sees Ctrl-C only between calls, so one call does about this many operations at most.
 MAX_WORK = 2**25
+# A wider loop takes longer to compile. It has vectors from the first size, several from the second.
+_TINY, _LONG = 32, 2048
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]  # an array's shape, strides and dtype
 _NativeFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -113,7 +115,8 @@ def _axes(layouts: Sequence[_Layout]) -> list[_Axis]:
         steps = tuple(strides[dim] if shape[dim] > 1 else 0 for shape, strides, _ in layouts)
         axes.append(_Axis(max(shape[dim] for shape, _, _ in layouts), steps))
     merged: list[_Axis] = []
-    for axis in sorted(axes, key=lambda axis: (axis.strides[-1], axis.strides[0]), reverse=True):
+    # Those that a reduction removes come last. Otherwise, the one that spans more memory is outer.
+    for axis in sorted(axes, key=lambda x: (x.strides[-1] == 0, -x.size * max(x.strides))):
         if merged and merged[-1].strides == tuple(axis.size * step for step in axis.strides):
             merged[-1] = _Axis(merged[-1].size * axis.size, axis.strides)
         elif axis.size > 1:
@@ -127,6 +130,7 @@ def _loops(
 ) -> tuple[tuple[Any, ...], int, tuple[int, ...], int]:
     """The fields of `kernels.Loops`, how many loops run over the result, the numbers, the work."""
     axes, dtypes = _axes(layouts), [dtype for _, _, dtype in layouts]
+    work = math.prod(axis.size for axis in axes)
     sized = dtypes[-1:] if kind == "gather" else dtypes
     lanes = cpu.vector_bytes // max(dtype.itemsize for dtype in sized)
 
@@ -135,12 +139,13 @@ def _loops(
         return [x.get(stride, "strided") for x, stride in zip(names, axis.strides, strict=True)]
 
     def width(axis: _Axis) -> int:
-        if kind == "gather" and axis.strides[1]:
+        if work < _TINY or (kind == "gather" and axis.strides[1]):
             return 1
         if "strided" in spacings(axis):
             return _power_of_two(min(axis.size, lanes, 8))
-        # Each addition of a sum waits for the one before, so a reduction runs four at once.
-        return _power_of_two(min(axis.size, 4 * lanes if kind == "reduction" else lanes))
+        # Several registers at a time give the CPU work to do while it waits for a result.
+        registers = 4 if work >= _LONG and len(layouts) <= 3 else 1
+        return _power_of_two(min(axis.size, lanes * registers))
 
     def cost(axis: _Axis) -> float:
         return 4 / min(width(axis), lanes) + spacings(axis).count("strided")
@@ -152,7 +157,6 @@ def _loops(
     axes.insert(along, best)
     loops = tuple(zip(dtypes, spacings(best), strict=True)), len(axes), along, width(best)
     numbers = tuple(number for axis in axes for number in (axis.size, *axis.strides))
-    work = math.prod(axis.size for axis in axes)
     return (*loops, best.size % width(best) != 0), kept + bool(best.strides[-1]), numbers, work
 
 

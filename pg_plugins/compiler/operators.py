@@ -16,13 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pg_plugins.compiler.builder import Builder, Operand, Unsupported
 from pg_plugins.compiler.ir import Step, tensors_in
+from pg_plugins.compiler.products import LARGEST, product
 from pg_plugins.functional.errors import NotFinite
 
 Rule = Callable[..., Tensor | None]
 Dims = int | Sequence[int] | None
 
 RULES: dict[str, Rule] = {}
-_LARGEST_PRODUCT = 2**25  # multiply-adds
 _BAD_LOGITS = NotFinite, "The logits of a categorical distribution are NaN or infinite."
 
 
@@ -256,16 +256,16 @@ def _masked_fill(b: Builder, like: Tensor, x: Tensor, mask: Tensor, fill: Operan
 
 @rule("mm", "mv", "dot", "bmm")
 def _mm(b: Builder, like: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
-    if like.numel() * x.shape[-1] > _LARGEST_PRODUCT:
+    if like.numel() * x.shape[-1] > LARGEST:
         return None
     factors = x, (y[:, None] if y.ndim == 1 else y)
-    return b.reshape(b.product(*(v[(None,) * (3 - v.ndim)] for v in factors)), like.shape)
+    return b.reshape(product(b, *(v[(None,) * (3 - v.ndim)] for v in factors)), like.shape)
 
 
 @rule("addmm")
 def _addmm(b: Builder, like: Tensor, bias: Tensor, x: Tensor, y: Tensor, **scales: float) -> Any:
-    product = None if scales else _mm(b, like, x, y)
-    return None if product is None else b.map("add", product, bias)
+    result = None if scales else _mm(b, like, x, y)
+    return None if result is None else b.map("add", result, bias)
 
 
 def _axes(x: Tensor, dims: Dims) -> list[int]:

@@ -14,6 +14,8 @@ from torch.nn import functional as F
 
 from pg_plugins.compiler import large
 from pg_plugins.compiler.operators import RANDOM_FILLS, RULES
+from tests.compiler.cpus import OTHER_CPUS, use_cpu
+from tests.compiler.fences import fence_results
 from tests.tracing.compare import check, eager, with_gradients
 from tests.tracing.draws import DTYPES, FLOATS, WHOLE, Draw
 
@@ -194,12 +196,21 @@ def random_fill(name, d, **options):
 
 def large_product(d):
     d.dtype = d.pick(torch.float32, torch.float32, torch.float32, torch.float64)
-    rows, inner, columns = d.pick((8, 520, 512), (130, 128, 129), (4100, 16, 32), (260, 256, 257))
+    rows, inner, columns = d.pick(
+        (8, 520, 512), (130, 128, 129), (70, 200, 150), (4100, 16, 32), (260, 256, 257)
+    )
     x, y = d.alike((rows, inner), (inner, columns))
     if d.chance(0.3):
         return x @ y
     bias = d.tensor(d.pick((columns,), d.narrower((rows, columns))), d.dtype)
     return torch.addmm(bias, x, y, **(d.some(beta=0, alpha=2) if d.chance(0.3) else {}))
+
+
+def tiled_product(d):
+    """Sizes on either side of those at which a product is made in another way."""
+    d.dtype, d.sizes = d.pick(*FLOATS), (1, 2, 5, 7, 8, 13, 16, 33, 64, 70)
+    rows, inner, columns = d.size(), d.pick(d.size(), d.size(), 512, 640), d.size()
+    return torch.mm(*d.alike((rows, inner), (inner, columns)))
 
 
 def enlarged(case, d):
@@ -410,6 +421,7 @@ SUMMED = {
     "lerp": lambda d: d.apply("lerp", d.other(d.dtype), d.operand()),
     "tanh_backward": partial(backward, "tanh"),
     "silu_backward": partial(backward, "silu"),
+    "mm, tiled": tiled_product,
     "large mm": large_product,
     "large addmm": large_product,
     "channels_last, convolution": partial(finite, lambda d: convolved(d, images(d))),
@@ -511,15 +523,28 @@ def compare(name, seed):
     return True
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_an_operator(name, used):
+def compare_many(name, count, first_seed=0):
     accepted = 0
-    for seed in range(100 * DRAWS):
+    for seed in range(first_seed, first_seed + 100 * count):
         try:
             accepted += compare(name, seed)
         except Exception as error:
             raise AssertionError(f"compare({name!r}, {seed}) fails") from error
-        if accepted == DRAWS:
+        if accepted == count:
             break
-    assert accepted == DRAWS
+    assert accepted == count
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator(name, used, monkeypatch):
+    fence_results(monkeypatch)
+    compare_many(name, DRAWS)
     assert form_of(name) in {*used, None}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if form_of(name) in RULES])
+@pytest.mark.parametrize("cpu", OTHER_CPUS)
+def test_an_operator_for_another_cpu(cpu, name, monkeypatch):
+    use_cpu(monkeypatch, cpu)
+    fence_results(monkeypatch)
+    compare_many(name, max(DRAWS // 10, 1), 100 * DRAWS * (1 + OTHER_CPUS.index(cpu)))

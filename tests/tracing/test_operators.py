@@ -8,7 +8,13 @@ import torch
 from torch.distributions import Categorical
 from torch.nn import functional as F
 
+from tests.compiler.cpus import OTHER_CPUS, use_cpu
 from tests.tracing.compare import batches, check, draw, with_gradients
+
+
+@pytest.fixture(autouse=True, params=["host", *OTHER_CPUS])
+def cpu(request, monkeypatch):
+    use_cpu(monkeypatch, request.param)
 
 
 def test_the_gradient_of_relu_is_zero_even_under_an_infinite_one():
