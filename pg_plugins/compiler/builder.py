@@ -45,7 +45,7 @@ class Builder:
         self.scratch: dict[int, Tensor] = {}  # the storages that steps fill
         self.sources: dict[Hashable, tuple[str, tuple[Any, ...]]] = {}  # value -> operator, args
         self._constants: dict[int, Tensor] = {}
-        self._results: dict[Hashable, Any] = {}
+        self._results: dict[Any, Any] = {}
         self._passed_on: set[int] = set()  # storages whose values stand in for copies of them
         self._bytes = 0
 

@@ -31,12 +31,14 @@ class Loops:
     Attributes:
         arrays: The dtype and spacing of each.
         depth: How many loops there are.
+        kept: How many of them, from the outside, run over the results. A reduction has more.
         along: Which of them takes `width` elements at a time.
         overlaps: Whether that loop's size is no multiple of `width`.
     """
 
     arrays: tuple[tuple[np.dtype, Spacing], ...]
     depth: int
+    kept: int
     along: int
     width: int
     overlaps: bool
@@ -124,10 +126,9 @@ class Map(Loops):
 
 @dataclass(frozen=True)
 class Reduction(Loops):
-    """The first `kept` loops run over the result, and the others over what is combined."""
+    """Combines the elements of its first array, or those of the product of its first two."""
 
     function: str
-    kept: int
 
     def nest(self, place: Place, level: int, *totals: Value) -> Sequence[Value]:
         if level != self.kept:
@@ -240,8 +241,7 @@ def _block_start(i: Value, size: Value, length: int) -> Value:
 
 def _neutral(function: str, dtype: np.dtype) -> float:
     """The number that leaves any other as it is, when `function` combines the two."""
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (0.0, 1.0)
     if dtype.kind in "iu":
-        low, high = float(np.iinfo(dtype).min), np.iinfo(dtype).max
-    else:
-        low, high = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     return {"add": 0, "maximum": low, "minimum": high}[function]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -52,20 +52,22 @@ def bind(step: Step, memory: Callable[[Tensor], np.ndarray]) -> Action:
         return _product(*arrays)
     if step.kind == "gather":
         return gather(*arrays)
-    loops, kept, numbers, work = _loops(machine.host(), step.kind, tuple(map(_layout, arrays)))
+    loops, numbers, work = _loops(machine.host(), tuple(map(_layout, arrays)))
     if step.kind == "reduction":
-        return Launch(kernels.Reduction(*loops, step.function, kept), arrays, numbers, work)
+        reduction = kernels.Reduction(**vars(loops), function=step.function)
+        return Launch(reduction, arrays, numbers, work)
     in_place = not storages(step.args).isdisjoint(storages(step.outs))
-    return Launch(kernels.Map(*loops, step.function, in_place), arrays, numbers, work, step.failure)
+    kernel = kernels.Map(**vars(loops), formula=step.function, in_place=in_place)
+    return Launch(kernel, arrays, numbers, work, step.failure)
 
 
 def gather(x: np.ndarray, index: np.ndarray, dim: int, out: np.ndarray) -> Launch:
     """`out = x.gather(dim, index)`, where `index` may broadcast."""
     arrays = x[(slice(None),) * dim + (slice(1),)], index, out
-    loops, _, numbers, work = _loops(machine.host(), "gather", tuple(map(_layout, arrays)))
+    loops, numbers, work = _loops(machine.host(), tuple(map(_layout, arrays)), is_gather=True)
     failure = IndexError, f"An index is outside 0 to {x.shape[dim] - 1}."
     numbers = *numbers, x.shape[dim], x.strides[dim]
-    return Launch(kernels.Gather(*loops), arrays, numbers, work, failure)
+    return Launch(kernels.Gather(**vars(loops)), arrays, numbers, work, failure)
 
 
 def link(actions: Iterable[Action]) -> list[Callable[[], Any]]:
@@ -91,9 +93,9 @@ def _native_call(launches: list[Launch]) -> Callable[[], None]:
         entries += code.address, ctypes.addressof(launch.arguments)
     table, driver = (ctypes.c_int64 * len(entries))(*entries), _NativeFunction(codes[-1].address)
 
-    def call(_keeps_alive: Any = codes) -> None:
+    def call(_codes: Any = codes) -> None:  # The default keeps the code alive.
         if failed := driver(table):
-            error, message = launches[failed - 1].failure  # type: ignore[misc]
+            error, message = cast(Failure, launches[failed - 1].failure)
             raise error(message)
 
     return call
@@ -126,20 +128,20 @@ def _axes(layouts: Sequence[_Layout]) -> list[_Axis]:
 
 @lru_cache(maxsize=1024)
 def _loops(
-    cpu: machine.Cpu, kind: str, layouts: tuple[_Layout, ...]
-) -> tuple[tuple[Any, ...], int, tuple[int, ...], int]:
-    """The fields of `kernels.Loops`, how many loops run over the result, the numbers, the work."""
+    cpu: machine.Cpu, layouts: tuple[_Layout, ...], is_gather: bool = False
+) -> tuple[kernels.Loops, tuple[int, ...], int]:
+    """The loops over arrays of these layouts, their sizes and strides, and how much they do."""
     axes, dtypes = _axes(layouts), [dtype for _, _, dtype in layouts]
     work = math.prod(axis.size for axis in axes)
-    sized = dtypes[-1:] if kind == "gather" else dtypes
+    sized = dtypes[-1:] if is_gather else dtypes
     lanes = cpu.vector_bytes // max(dtype.itemsize for dtype in sized)
 
-    def spacings(axis: _Axis) -> list[str]:
+    def spacings(axis: _Axis) -> list[Any]:
         names = [{0: "repeated", dtype.itemsize: "adjacent"} for dtype in dtypes]
         return [x.get(stride, "strided") for x, stride in zip(names, axis.strides, strict=True)]
 
     def width(axis: _Axis) -> int:
-        if work < _TINY or (kind == "gather" and axis.strides[1]):
+        if work < _TINY or (is_gather and axis.strides[1]):
             return 1
         if "strided" in spacings(axis):
             return _power_of_two(min(axis.size, lanes, 8))
@@ -148,16 +150,23 @@ def _loops(
         return _power_of_two(min(axis.size, lanes * registers))
 
     def cost(axis: _Axis) -> float:
+        """For each element, if vectors run along this axis. A strided array goes lane by lane."""
         return 4 / min(width(axis), lanes) + spacings(axis).count("strided")
 
     best = min(reversed(axes), key=cost)
     axes.remove(best)
-    kept = sum(axis.strides[-1] != 0 for axis in axes)
-    along = kept if best.strides[-1] else len(axes)
+    # It becomes the innermost of the loops over the results, or of those that a reduction removes.
+    along = sum(axis.strides[-1] != 0 for axis in axes) if best.strides[-1] else len(axes)
     axes.insert(along, best)
-    loops = tuple(zip(dtypes, spacings(best), strict=True)), len(axes), along, width(best)
-    numbers = tuple(number for axis in axes for number in (axis.size, *axis.strides))
-    return (*loops, best.size % width(best) != 0), kept + bool(best.strides[-1]), numbers, work
+    loops = kernels.Loops(
+        arrays=tuple(zip(dtypes, spacings(best), strict=True)),
+        depth=len(axes),
+        kept=sum(axis.strides[-1] != 0 for axis in axes),
+        along=along,
+        width=width(best),
+        overlaps=best.size % width(best) != 0,
+    )
+    return loops, tuple(number for axis in axes for number in (axis.size, *axis.strides)), work
 
 
 def _product(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> Launch:

@@ -53,7 +53,9 @@ class Library:
             llvm.parse_assembly(text(kernels), context) as module,
         ):
             code = _shared_generator(cpu).emit_object(module)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), generator(cpu))
+        # The engine only loads that code. Its own module is empty, in a context that outlives it.
+        empty = llvm.parse_assembly("", llvm.get_global_context())
+        engine = llvm.create_mcjit_compiler(empty, generator(cpu))
         weakref.finalize(self, _free, engine).atexit = False
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()

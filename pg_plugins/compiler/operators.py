@@ -227,7 +227,8 @@ def _pow(b: Builder, like: Tensor, x: Operand, exponent: Operand) -> Tensor | No
         return _mul(b, like, x, x)
     if isinstance(exponent, float) and exponent == 0.5:
         return b.map("sqrt", x)
-    if isinstance(x, float) and 0 < x < 1 and like.dtype == torch.float32:
+    if isinstance(x, float) and 1e-30 < x < 1 and like.dtype == torch.float32:
+        # An optimiser's decay. In float64, the logarithm keeps enough digits.
         rate = b.constant(x, like.dtype).double().log().item()
         return b.map("exp", b.map("mul", b.cast(exponent, torch.float64), rate))
     return None
@@ -339,13 +340,13 @@ rule("all")(partial(_truth, "minimum"))
 
 
 def _is_categorical(b: Builder, p: Tensor, dim: int) -> bool:
-    """Whether `p` is `softmax(z - logsumexp(...))`, as a `Categorical` makes its probabilities."""
+    """Whether `p` is `softmax(z - logsumexp(z))`, as a `Categorical` makes its probabilities."""
     softmax = b.source(p, "_softmax")
     if softmax is None or _axes(p, softmax[1]) != _axes(p, dim):
         return False
     match b.source(softmax[0], "sub"):
-        case (Tensor(), Tensor() as shift):
-            return b.source(shift, "logsumexp") is not None
+        case (Tensor() as z, Tensor() as shift) if args := b.source(shift, "logsumexp"):
+            return args[0].is_set_to(z)
     return False
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pg_plugins.compiler.ir import Formula, Instruction, Step, identity, storage, storages
 
-MAX_FUSED = 16  # maps in one loop. More would run out of registers.
+MAX_FUSED = 32  # maps in one loop. A longer one is slow to compile, and seldom used again.
 
 
 def live_steps(steps: list[Step], outputs: Sequence[Any]) -> list[Step]:
@@ -54,7 +54,7 @@ def fuse(steps: list[Step], wanted: Collection[int]) -> list[Step]:
 
 
 def _groups(steps: list[Step]) -> list[list[Step]]:
-    """From the last step to the first. Each joins the next group that it must precede, if it fits."""
+    """From last to first, each step joins the next group that it must precede, if it fits."""
     groups: list[list[Step]] = []
     next_write: dict[Hashable, int] = {}  # storage -> position of a group
     next_use: dict[Hashable, int] = {}
@@ -110,7 +110,7 @@ def _as_one(group: list[Step], needed: Collection[int]) -> Step:
 def share_memory(
     steps: list[Step], movable: dict[int, Tensor], lasting: Collection[int]
 ) -> dict[int, Tensor]:
-    """The block for each movable result. It reuses one whose contents are dead, to stay in cache."""
+    """The block for each movable result. Dead blocks are reused, to stay in cache."""
     last_use = {key: step for step in steps for key in storages((step.args, step.outs))}
     blocks: dict[int, Tensor] = {}
     free: dict[int, list[Tensor]] = defaultdict(list)  # by size

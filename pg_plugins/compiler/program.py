@@ -41,6 +41,7 @@ class Program:
         first, second = passes.split(steps, inputs[-1]) if staged else (steps, [])
         lasting, unmoved = storages([inputs, outputs, kept]), storages(kept)
         second = passes.fuse(second, lasting)
+        # What the first stage makes for the second must still be there at every rerun.
         carried = storages([step.outs for step in first])
         lasting |= carried & storages([step.args + step.outs for step in second])
         first = passes.fuse(first, lasting)
@@ -84,7 +85,10 @@ class Program:
         return _run(self._last_input, self._second_stage, self._outputs, last_input)
 
     def over_rows(self, arrays: Sequence[np.ndarray], count: int) -> Callable[..., list[Any]]:
-        """The program as a function of which `count` rows of `arrays` are its inputs."""
+        """The program as a function of which `count` rows of `arrays` are its inputs.
+
+        A row that is negative or too large raises `IndexError`.
+        """
         rows, gathers = np.zeros(count, np.int64), []
         for position, buffer in self.inputs:
             source = arrays[position]

@@ -34,7 +34,7 @@ def assembly(cpu, some_kernels):
 def use_cpu(monkeypatch, name):
     """Kernels are chosen and compiled for that CPU, and run as they are if this one can run them.
 
-    If it cannot, the same kernels, with that CPU's widths and tiles, are compiled again to run here.
+    Otherwise the same kernels, with that CPU's widths and tiles, are compiled again to run here.
     """
     cpu, compiled = CPUS[name], machine.compiled
     has_features = set(cpu.features.split(",")) <= set(HOST.features.split(","))

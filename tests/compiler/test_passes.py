@@ -1,7 +1,10 @@
 """What is fused, shared and dropped, and that writes in place keep their order through all that."""
 
+import os
+import random
 import sys
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,7 +24,7 @@ from tests.tracing.compare import assert_same, batches, check, eager
 
 @pytest.fixture
 def linked(monkeypatch):
-    """The actions and the calls of each program that does anything, in the order of their making."""
+    """The actions and the calls of each program that does anything, oldest first."""
     programs, link = [], launches.link
 
     def spy(actions):
@@ -61,7 +64,8 @@ def test_a_long_chain_takes_turns_with_two_blocks_of_memory(linked):
         return [x]
 
     check(function, batches(9, 9))
-    blocks = {x.ctypes.data for launch in linked[-1][0] for x in launch.arrays if x.size == 81}
+    arrays = [array for launch in linked[-1][0] for array in launch.arrays]
+    blocks = {array.ctypes.data for array in arrays if array.size == 81 and all(array.strides)}
     assert len(blocks) == 3  # with the input's
 
 
@@ -89,8 +93,11 @@ def test_a_minibatch_of_ppo_is_one_native_call_with_its_gather(env, cpu, linked,
 def run_beside_a_copy(function, state, calls):
     """`function(*state, x)` changes the state in place."""
     twin, traced = deepcopy(state), Traced(lambda x: function(*state, x), state)
-    for arrays in calls:
-        assert_same(traced(*arrays), eager(lambda x: function(*twin, x), arrays))
+    for seed, arrays in enumerate(calls):
+        torch.manual_seed(seed)
+        expected = eager(lambda x: function(*twin, x), arrays)
+        torch.manual_seed(seed)
+        assert_same(traced(*arrays), expected)
         assert traced.replayed, traced.status
         torch.testing.assert_close(state, twin, rtol=1e-5, atol=1e-6)
 
@@ -110,6 +117,41 @@ WRITES = {
 def test_a_write_in_place(name, size):
     torch.manual_seed(0)
     run_beside_a_copy(WRITES[name], [torch.randn(size), torch.randn(size)], batches(size))
+
+
+# Each makes a square matrix of two others. `kept` is one that outlives the call.
+MOVES = [
+    lambda x, y, kept: x + y,
+    lambda x, y, kept: (x * y).tanh(),
+    lambda x, y, kept: x.t() - y,
+    lambda x, y, kept: x - y.mean(0),
+    lambda x, y, kept: x * y.amax().sigmoid(),
+    lambda x, y, kept: (x @ y).tanh(),
+    lambda x, y, kept: torch.cat([x[:2] * 2, y[2:]]),
+    lambda x, y, kept: x.cos() + y[:, :1],
+    lambda x, y, kept: x + torch.rand(y.shape),
+    lambda x, y, kept: kept.tanh(),
+    lambda x, y, kept: kept.t() / 2 + x,
+    lambda x, y, kept: kept.mul_(0.5).add_(x.tanh()) + y,
+    lambda x, y, kept: x - kept.copy_(y.sigmoid()).sum(1),
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPERATOR_DRAWS", "30"))))
+def test_a_random_mix_of_steps_and_writes(seed):
+    rng = random.Random(seed)
+    plan = [(rng.choice(MOVES), *rng.choices(range(60), k=3)) for _ in range(20)]
+    size, others = rng.choice([3, 9, 16, 47]), rng.sample(range(20), 2)
+
+    def function(a, b, x):
+        values = [x]
+        for move, i, j, k in plan:
+            recent = values[-4:]
+            values.append(move(recent[i % len(recent)], values[j % len(values)], (a, b)[k % 2]))
+        return [values[n] for n in (-1, *others)]
+
+    state = [torch.full((size, size), fill, dtype=torch.float64) for fill in (1, -2)]
+    run_beside_a_copy(function, state, batches(size, size, dtype=np.float64))
 
 
 def adam_step(parameter, mean, square, count, gradient):
@@ -135,7 +177,7 @@ def sgd_step(parameter, mean, square, count, gradient):
 def test_torchs_own_optimiser_code_becomes_one_native_call(step, linked, monkeypatch):
     # Adam keeps its count in a tensor only where it can be captured, which it denies of a CPU.
     module = sys.modules[adam.__module__]
-    monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["cpu"])
+    monkeypatch.setattr(module, "_get_capturable_supported_devices", partial(dict, cpu=True))
     state = [torch.linspace(-1, 1, 45), torch.zeros(45), torch.zeros(45), torch.zeros(())]
     run_beside_a_copy(step, state, batches(45, count=5))
     actions, calls = linked[-1]

@@ -6,6 +6,7 @@ import signal
 import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Event, Thread, Timer
 
 import numpy as np
@@ -110,19 +111,33 @@ def test_a_second_program_of_other_sizes_compiles_nothing(monkeypatch):
     check(lambda x: [(x @ x.t()).tanh().sum(0)], batches(192, 40))
 
 
-@pytest.mark.usefixtures("no_cache")
-def test_memory_is_flat_over_a_thousand_models():
-    def resident_after(models):
-        for _ in range(models):
-            model = nn.Linear(4, 16, bias=False)
-            traced = Traced(model, [model])
-            traced(np.zeros((1, 4), np.float32))
-            assert traced.replayed
+def growth(make):
+    """By how many bytes the process grows over a thousand calls, once it has warmed up."""
+
+    def resident_after(count):
+        for _ in range(count):
+            make()
         gc.collect()
         return psutil.Process().memory_info().rss
 
     before = resident_after(200)
-    assert resident_after(1000) - before < 4 * 2**20  # Each one's code takes two pages or more.
+    return resident_after(1000) - before
+
+
+def test_memory_is_flat_over_a_thousand_models():
+    def make():
+        model = nn.Linear(64, 64)
+        traced = Traced(lambda x: [model(x)], [model])
+        traced(np.zeros((64, 64), np.float32))
+        assert traced.replayed, traced.status
+
+    assert growth(make) < 4 * 2**20  # Each has 48 kB of weights and results.
+
+
+@pytest.mark.usefixtures("no_cache")
+def test_memory_is_flat_over_a_thousand_compilations():
+    compile_one = partial(machine.compiled, machine.host(), [kernels.Driver()])
+    assert growth(compile_one) < 2 * 2**20  # Each takes a page or more.
 
 
 def test_a_system_that_forbids_generated_code_gets_plain_torch(no_cache, monkeypatch):
