@@ -9,6 +9,7 @@ from operator import attrgetter
 
 import torch
 from torch._C._dynamo import guards
+from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
 from torch.nn.modules import module
 from torch.optim import optimizer, rmsprop, sgd
@@ -23,6 +24,10 @@ with_function_modes = torch._C._EnableTorchFunction
 kernel_of = attrgetter("_op")  # An operator's function, without its Python wrapper.
 arguments_of = attrgetter("_schema.arguments")
 item_operator = torch.ops.aten._local_scalar_dense.default
+
+# Compiling them.
+DECOMPOSITIONS = decomposition_table  # Says some operators in terms of simpler ones.
+onednn_linear = partial(getattr, torch.ops.mkldnn, "_linear_pointwise")  # Not every build has it.
 
 # The modes that torch is in.
 set_grad_enabled = torch._C._set_grad_enabled  # Much quicker than the context manager.

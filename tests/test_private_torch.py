@@ -13,7 +13,6 @@ from torch import nn
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pg_plugins"
-EXEMPT = re.compile(r"_torch\.py|tracing/large\.py")
 
 
 def is_private(name):
@@ -61,7 +60,7 @@ def test_private_names_are_used_in_one_file():
     files = {x.relative_to(PACKAGE).as_posix(): x for x in PACKAGE.rglob("*.py")}
     uses = {name: private_uses(path.read_text("utf-8")) for name, path in files.items()}
     assert uses["_torch.py"]
-    assert {name: x for name, x in uses.items() if x and not EXEMPT.fullmatch(name)} == {}
+    assert {name: x for name, x in uses.items() if x and name != "_torch.py"} == {}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pg_plugins import _torch
-from pg_plugins.tracing.builder import Step, identity, storage
+from pg_plugins.compiler.ir import Step, identity, storage
+from pg_plugins.compiler.passes import live_steps
+from pg_plugins.compiler.program import Program
 from pg_plugins.tracing.call_state import SideEffects
 from pg_plugins.tracing.deferred import LazyDistribution
 from pg_plugins.tracing.errors import NeedsIsland, TooSmall, Untraceable
@@ -20,7 +22,6 @@ from pg_plugins.tracing.gradients import Gradients, gradients_by_id, leaves_of
 from pg_plugins.tracing.islands import Island
 from pg_plugins.tracing.patches import Patches
 from pg_plugins.tracing.plan import Derivative, FinalStage, Leaf, Stage
-from pg_plugins.tracing.program import Program, live_steps
 from pg_plugins.tracing.recorder import OperatorRecorder
 from pg_plugins.tracing.snapshot import Slot, Snapshot
 from pg_plugins.tracing.trees import Build, Shape, builder, flatten, opaque_items

@@ -19,8 +19,8 @@ from torchrl.modules import recurrent_mode
 
 from pg_plugins import _torch
 from pg_plugins._torch import BUFFERS, CHILDREN, PARAMETERS, dict_version, gradient_hooks_of
+from pg_plugins.compiler.ir import storage
 from pg_plugins.tracing import known
-from pg_plugins.tracing.builder import storage
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.islands import hook_tables
 from pg_plugins.tracing.observer import Observer

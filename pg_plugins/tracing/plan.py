@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pg_plugins._torch import run_backward
+from pg_plugins.compiler.program import Program
 from pg_plugins.tracing.call_state import CallState, IslandReached, SideEffects
 from pg_plugins.tracing.gradients import gradients_by_id
 from pg_plugins.tracing.island_call import IslandCall, call_with_settings
 from pg_plugins.tracing.islands import Island
-from pg_plugins.tracing.program import Program
 from pg_plugins.tracing.snapshot import Slots
 from pg_plugins.tracing.trees import Build, flatten
 

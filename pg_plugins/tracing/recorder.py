@@ -14,11 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from pg_plugins import _torch
 from pg_plugins._torch import OpOverload, set_grad_enabled
-from pg_plugins.tracing import activations, kernels, large  # noqa: F401 (the first adds to the rules)
-from pg_plugins.tracing.builder import Builder, Step, identity, map_tensors, storage, tensors_in
+from pg_plugins.compiler import large
+from pg_plugins.compiler.builder import Builder, Unsupported
+from pg_plugins.compiler.ir import Step, identity, map_tensors, storage, tensors_in
+from pg_plugins.compiler.operators import RANDOM_FILLS, RULES
 from pg_plugins.tracing.call_state import SideEffects
-from pg_plugins.tracing.errors import NeedsIsland, Untraceable
-from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
+from pg_plugins.tracing.errors import FailedCheck, NeedsIsland, Untraceable
 
 aten = torch.ops.aten
 
@@ -75,6 +76,8 @@ class OperatorRecorder(_torch.TorchDispatchMode):
                 yield
         except Untraceable as failure:
             self._fail(failure)
+        except Unsupported as error:
+            self._fail(Untraceable(str(error)))
         except Exception as error:  # If it is the function's fault, the eager call raises it.
             self._fail(Untraceable(f"an operator cannot be recorded: {error}"))
         finally:
@@ -143,8 +146,8 @@ class OperatorRecorder(_torch.TorchDispatchMode):
             self._note_write(op, values, kwargs, result, written)
         elif self._is_check(op, values):
             self.transcript.append(result)
-            check = Step(kernels.expect, (values[0], result), (), has_effect=True)
-            self.builder.steps.append(check)
+            failure = FailedCheck, "a check of its data came out differently"
+            self.builder.expect(values[0], result, failure)
         elif results or not all(map(self.builder.is_constant, tensors_in(values))):
             self._bind(results, self._lower(op, values, kwargs, result))
 
@@ -156,7 +159,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         if op is not _torch.item_operator or not self.allows_checks:
             return False
         b = self.builder
-        effects = (step.has_effect and step.function is not kernels.expect for step in b.steps)
+        effects = (step.has_effect and not step.failure for step in b.steps)
         return bool(b.source(values[0], "all") or b.source(values[0], "any")) and not any(effects)
 
     def _note_write(
@@ -231,12 +234,12 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         b, results = self.builder, list(tensors_in(result))
         if large.takes_images(op, values):
             values = map_tensors(partial(large.channels_last, b), values)
-            outs = tuple(b.allocate(t.shape, t.dtype, channels_last=True) for t in results)
+            outs = tuple(b.allocate(t.shape, t.dtype, "pixels") for t in results)
         else:
             values = values if has_effect else map_tensors(b.contiguous, values)
             outs = tuple(b.adopt(torch.empty_like(t)) for t in results)
         function = in_place if _in_place(op) else plain
-        b.steps.append(Step(function, (values,), outs, True, has_effect))
+        b.steps.append(Step("call", function, (values,), outs, has_effect))
         return outs
 
     def _bind(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -265,7 +268,7 @@ class PythonCallMode(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func is not torch.nn.functional.one_hot:
             return func(*args, **kwargs)
-        # Torch reads the indices to check their range, which the NumPy form does by itself.
+        # Torch reads the indices to check their range, which a replay does by itself.
         with _torch.without_dispatch_modes():
             result, args = func(*args, **kwargs), (*args, *kwargs.values())
             with recorder.bookkeeping():

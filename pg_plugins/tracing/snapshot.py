@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pg_plugins.tracing.builder import storage
+from pg_plugins.compiler.ir import storage
 from pg_plugins.tracing.errors import Untraceable
 from pg_plugins.tracing.known import library_names
 

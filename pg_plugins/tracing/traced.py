@@ -142,6 +142,7 @@ class Traced:
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread arrays are free."""
         keys, plans = dict[int, Hashable](), self._plans
+        bound: dict[int, tuple[ReplayPlan, Callable[..., list[Any]]]] = {}
         if self._why_off:
             return lambda rows: self.unchecked(*take_rows(arrays, rows))
 
@@ -152,13 +153,12 @@ class Traced:
             if plan is None or plan.island_steps:
                 chosen = [x[rows] if plan is None else x.take(rows, 0) for x in arrays]
                 return self._with_real_code(keys[count], plan, chosen)
-            program = plan.last.program
-            for position, buffer in program.inputs:
-                arrays[position].take(rows, 0, buffer, "clip")
+            if count not in bound or bound[count][0] is not plan:
+                bound[count] = plan, plan.last.program.over_rows(arrays, count)
             self._watched.replays += 1
             plans.latest = plan
             try:
-                return plan.last.finish(program.run())
+                return plan.last.finish(bound[count][1](rows))
             except Deviation as deviation:
                 return self._eagerly(self._begin([x[rows] for x in arrays]), str(deviation))
 

@@ -12,8 +12,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pg_plugins.tracing import large
-from pg_plugins.tracing.operators import RANDOM_FILLS, RULES
+from pg_plugins.compiler import large
+from pg_plugins.compiler.operators import RANDOM_FILLS, RULES
+from tests.compiler.cpus import OTHER_CPUS, use_cpu
+from tests.compiler.fences import fence_results
 from tests.tracing.compare import check, eager, with_gradients
 from tests.tracing.draws import DTYPES, FLOATS, WHOLE, Draw
 
@@ -194,12 +196,21 @@ def random_fill(name, d, **options):
 
 def large_product(d):
     d.dtype = d.pick(torch.float32, torch.float32, torch.float32, torch.float64)
-    rows, inner, columns = d.pick((8, 520, 512), (130, 128, 129), (4100, 16, 32), (260, 256, 257))
+    rows, inner, columns = d.pick(
+        (8, 520, 512), (130, 128, 129), (70, 200, 150), (4100, 16, 32), (260, 256, 257)
+    )
     x, y = d.alike((rows, inner), (inner, columns))
     if d.chance(0.3):
         return x @ y
     bias = d.tensor(d.pick((columns,), d.narrower((rows, columns))), d.dtype)
     return torch.addmm(bias, x, y, **(d.some(beta=0, alpha=2) if d.chance(0.3) else {}))
+
+
+def tiled_product(d):
+    """Sizes on either side of those at which a product is made in another way."""
+    d.dtype, d.sizes = d.pick(*FLOATS), (1, 2, 5, 7, 8, 13, 16, 33, 64, 70)
+    rows, inner, columns = d.size(), d.pick(d.size(), d.size(), 512, 640), d.size()
+    return torch.mm(*d.alike((rows, inner), (inner, columns)))
 
 
 def enlarged(case, d):
@@ -298,7 +309,7 @@ ELEMENTWISE = {
         "div", d.operand(), **d.some(rounding_mode=d.pick(None, "floor", "trunc"))
     ),
     "pow": lambda d: (
-        d.apply("pow", d.pick(1, 2, 2.0, d.operand()))
+        d.apply("pow", d.pick(1, 2, 2.0, 0.5, d.operand()))
         if d.chance(0.8)
         else d.number() ** d.tensor()
     ),
@@ -336,6 +347,7 @@ ELEMENTWISE = {
         name: lambda d, name=name: filled(name, d)[0].copy_(d.tensor((), torch.int8))
         for name in ("empty_like", "new_empty")
     },
+    "scalar_tensor": lambda d: d.tensor() * torch.scalar_tensor(d.number()),
     "empty": lambda d: torch.empty(d.shape, dtype=d.pick(*FLOATS)).copy_(d.other()),
     "empty_strided": lambda d: torch.empty_strided((2, 3), (1, 2)).copy_(d.tensor((2, 3))),
     "cat": joined,
@@ -352,6 +364,9 @@ ELEMENTWISE = {
     "normal": lambda d: random_fill("normal_", d, mean=-1, std=2.5),
     "uniform": lambda d: random_fill("uniform_", d, **{"from": -1, "to": 3}),
     "exponential": lambda d: random_fill("exponential_", d, lambd=2),
+    "amax": partial(reduced, torch.amax),
+    "all": partial(reduced, torch.all),
+    "any": partial(reduced, torch.any),
     "views": lambda d: any_view(d, any_view(d, any_view(d, d.tensor() * d.other()))),
     "views, changed in place": lambda d: (d.floats() * 2).mul_(d.other()).add_(1).relu_().cos_(),
     "torch, of one tensor": lambda d: d.apply(
@@ -401,8 +416,12 @@ SUMMED = {
     "multinomial": sampled,
     "scatter_add": scattered,
     "elu": elu,
+    "addcmul": lambda d: d.apply("addcmul", d.other(), d.other(), **d.some(value=d.number())),
+    "addcdiv": lambda d: d.apply("addcdiv", d.other(), d.other(), **d.some(value=d.number())),
+    "lerp": lambda d: d.apply("lerp", d.other(d.dtype), d.operand()),
     "tanh_backward": partial(backward, "tanh"),
     "silu_backward": partial(backward, "silu"),
+    "mm, tiled": tiled_product,
     "large mm": large_product,
     "large addmm": large_product,
     "channels_last, convolution": partial(finite, lambda d: convolved(d, images(d))),
@@ -414,13 +433,14 @@ SUMMED = {
     ),
     "torch, layer norm": partial(finite, lambda d: F.layer_norm(d.floats(), d.shape[-1:], eps=0.1)),
 }
-for name in (op.overloadpacket.__name__ for op in large._ONE_PASS):
+ACTIVATIONS = ("elu", "leaky_relu", "sigmoid", "silu", "tanh", "threshold")
+for name in ("silu", *(f"{activation}_backward" for activation in ACTIVATIONS)):
     table = SUMMED if name in SUMMED else ELEMENTWISE
-    table[f"large {name}"] = partial(enlarged, table[name])
+    table[f"{name}, large"] = partial(enlarged, table[name])
 CASES = ELEMENTWISE | SUMMED
 
 # Torch has no rule for which of 0.0 and -0.0 is the larger, and a replay skips adding a zero.
-ANY_ZERO = {"maximum", "minimum", "clamp", "clamp_min", "relu", "add"}
+ANY_ZERO = {"maximum", "minimum", "clamp", "clamp_min", "relu", "add", "amax"}
 
 
 def form_of(name):
@@ -503,15 +523,28 @@ def compare(name, seed):
     return True
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_an_operator(name, used):
+def compare_many(name, count, first_seed=0):
     accepted = 0
-    for seed in range(100 * DRAWS):
+    for seed in range(first_seed, first_seed + 100 * count):
         try:
             accepted += compare(name, seed)
         except Exception as error:
             raise AssertionError(f"compare({name!r}, {seed}) fails") from error
-        if accepted == DRAWS:
+        if accepted == count:
             break
-    assert accepted == DRAWS
+    assert accepted == count
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator(name, used, monkeypatch):
+    fence_results(monkeypatch)
+    compare_many(name, DRAWS)
     assert form_of(name) in {*used, None}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if form_of(name) in RULES])
+@pytest.mark.parametrize("cpu", OTHER_CPUS)
+def test_an_operator_for_another_cpu(cpu, name, monkeypatch):
+    use_cpu(monkeypatch, cpu)
+    fence_results(monkeypatch)
+    compare_many(name, max(DRAWS // 10, 1), 100 * DRAWS * (1 + OTHER_CPUS.index(cpu)))

@@ -8,7 +8,13 @@ import torch
 from torch.distributions import Categorical
 from torch.nn import functional as F
 
+from tests.compiler.cpus import OTHER_CPUS, use_cpu
 from tests.tracing.compare import batches, check, draw, with_gradients
+
+
+@pytest.fixture(autouse=True, params=["host", *OTHER_CPUS])
+def cpu(request, monkeypatch):
+    use_cpu(monkeypatch, request.param)
 
 
 def test_the_gradient_of_relu_is_zero_even_under_an_infinite_one():
@@ -109,6 +115,10 @@ def test_a_constant_keeps_the_signs_of_its_zeros():
 def test_a_number_that_the_dtype_cannot_hold():
     check(lambda x: [x * 1e40, x > 1e40], batches(3))
     check(lambda x: [x + 300, x < 300], batches(3, dtype=np.uint8))
+
+
+def test_a_bound_that_the_dtype_cannot_hold():
+    check(lambda x: [x.clamp(max=2**40)], batches(9, dtype=np.int32))
 
 
 def test_negative_numbers_whose_hashes_collide():
