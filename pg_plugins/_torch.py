@@ -12,7 +12,7 @@ from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
 from torch.nn.modules import module
-from torch.optim import optimizer, rmsprop, sgd
+from torch.optim import optimizer
 from torch.utils import _device, _python_dispatch
 
 # Recording operators.
@@ -63,8 +63,6 @@ COMPILED_CALL, PLAIN_CALL = "_compiled_call_impl", "_call_impl"
 COMPILED_CHILD = "_orig_mod"  # What the result of `torch.compile` calls the module that it wraps.
 
 # Optimisers.
-fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
-rmsprop_step, sgd_step = rmsprop._single_tensor_rmsprop, sgd._single_tensor_sgd
 norm_of_each = torch._foreach_norm
 step_hooks_of = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 GLOBAL_STEP_HOOKS = optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks

@@ -1,14 +1,13 @@
 """The gradient of some parameters as one long vector, and its clip."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from pg_plugins.optim.flat import Used, views
-
+Used = tuple[bool, ...]  # whether each parameter has a gradient
 Gradients = Sequence[Tensor | None]  # one for each parameter
 
 
@@ -27,7 +26,7 @@ class FlatGradient:
         self.vector = parameters[0].new_zeros(size, dtype=dtype)
         self.used: Used = (False,) * len(parameters)
         self.limit, self._limit_value = self.vector.real.new_zeros(()), math.nan
-        self._views = list(views(self.vector, parameters))
+        self.views = list(split_like(self.vector, parameters))
 
     def set_limit(self, limit: float) -> None:
         if limit != self._limit_value:
@@ -38,7 +37,7 @@ class FlatGradient:
         """A new vector of these."""
         if all(gradient is None for gradient in gradients):
             return torch.zeros_like(self.vector)
-        pairs = zip(self._views, gradients, strict=True)
+        pairs = zip(self.views, gradients, strict=True)
         parts = [view.new_zeros(view.shape) if x is None else x for view, x in pairs]
         return torch.cat([part.reshape(-1) for part in parts])
 
@@ -52,7 +51,7 @@ class FlatGradient:
         used = list(self.used)
         for n, gradient in enumerate(gradients):
             if gradient is not None:
-                self._views[n].add_(gradient)
+                self.views[n].add_(gradient)
                 used[n] = True
         self.used = tuple(used)
 
@@ -70,10 +69,16 @@ class FlatGradient:
 
     def accumulate(self) -> None:
         """Add it to the parameters' `.grad`, as `backward` would."""
-        for parameter, view, used in zip(self.parameters, self._views, self.used, strict=True):
+        for parameter, view, used in zip(self.parameters, self.views, self.used, strict=True):
             if used:
                 kept = 0 if parameter.grad is None else parameter.grad
                 parameter.grad = kept + in_dtype_of(parameter, view)
+
+
+def split_like(vector: Tensor, like: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The consecutive parts of `vector` that have the shapes of `like`."""
+    for part, tensor in zip(vector.split([x.numel() for x in like]), like, strict=True):
+        yield part.view(tensor.shape)
 
 
 def in_dtype_of(parameter: Tensor, gradient: Tensor) -> Tensor:

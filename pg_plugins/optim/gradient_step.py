@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, WeightedBatches, as_arrays, as_tensordict
-from pg_plugins.optim.flat import FlatOptimizer, Used
-from pg_plugins.optim.gradient import FlatGradient
+from pg_plugins.optim.gradient import FlatGradient, Used
 from pg_plugins.optim.shown import ShownGradient
 from pg_plugins.optim.stats import Stats, StatsQueue, checked, overflow
+from pg_plugins.optim.traced_optimizer import TracedOptimizer
 from pg_plugins.tracing import Traced, differentiate, threads_for
 from pg_plugins.tracing.known import is_known
 from pg_plugins.tracing.validation import unvalidated
@@ -68,9 +68,8 @@ class GradientStep:
     @property
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
-        reason = self._flat.obstacle() if self.trace else "tracing is turned off"
+        reason = self._stepper.obstacle() if self.trace else "tracing is turned off"
         reason = reason or ("torch must zero and clip the gradient" if self._by_torch else None)
-        reason = reason or (None if self._vector.is_cpu else f"it runs on {self.device.type}")
         return {
             "gradient": self._latest.status,
             "optimizer": f"eager: {reason}" if reason else "fused",
@@ -103,7 +102,7 @@ class GradientStep:
                 yield
             if self._unread:
                 self._unread.read()
-            if not self._flat.stayed_finite() and self._backup.overflowed():
+            if not self._stepper.stayed_finite() and self._backup.overflowed():
                 raise overflow("a weight is no longer finite")
         except NotFinite:
             self._roll_back()
@@ -143,10 +142,10 @@ class GradientStep:
     def apply(self) -> None:
         """Step the optimiser with the latest gradient."""
         if is_real := self._finish():
-            self._flat.follow()
+            self._stepper.check()
         if self._by_torch:
             self._apply_by_torch()
-        elif not (self.trace and self._flat.step(self._gradient.used)):
+        elif not (self.trace and self._stepper.step(self._gradient.used)):
             self._shown.show(self._gradient.used)
             self.optimizer.step()
         elif is_real or self._may_stop:
@@ -172,7 +171,7 @@ class GradientStep:
         self._gradient = FlatGradient(parameters)
         self._vector = self._gradient.vector
         self._unread = StatsQueue() if self.trace and not self._vector.is_cpu else None
-        self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
+        self._stepper = TracedOptimizer(self.optimizer, self._gradient)
         self._shown = ShownGradient(parameters, self._vector)
         self._guard = Traced(
             tuple,
@@ -188,7 +187,7 @@ class GradientStep:
     def _check(self) -> bool:
         """Catch up with any changes. Returns whether this update is sure to be all replayed."""
         # No guard covers what only islands use.
-        is_as_before = self._guard.check() & self._flat.check() and not self._ran_real_code
+        is_as_before = self._guard.check() & self._stepper.check() and not self._ran_real_code
         if not is_as_before:
             self._ran_real_code = False
             if _layout(parameters := self._trainable()) != self._laid_out:

@@ -7,8 +7,7 @@ from sys import getrefcount
 from torch import Tensor
 
 from pg_plugins._torch import count_storage_users, storage_handle
-from pg_plugins.optim.flat import Used, views
-from pg_plugins.optim.gradient import in_dtype_of
+from pg_plugins.optim.gradient import Used, in_dtype_of, split_like
 
 _gradient_of = attrgetter("grad")
 
@@ -39,7 +38,7 @@ class ShownGradient:
 
     def _set_new_tensors(self, used: Used) -> None:
         self._copy = self._gradient.clone()
-        parts = zip(self._parameters, views(self._copy, self._parameters), used, strict=True)
+        parts = zip(self._parameters, split_like(self._copy, self._parameters), used, strict=True)
         for parameter, view, is_used in parts:
             parameter.grad = in_dtype_of(parameter, view) if is_used else None
         self._views = list(map(_gradient_of, self._parameters))

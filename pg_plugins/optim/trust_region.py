@@ -24,7 +24,7 @@ from pg_plugins.functional.natural_gradient import (
 from pg_plugins.functional.surrogates import masked_mean
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.optim.batches import Arrays, WeightedBatches, as_arrays, as_tensordict
-from pg_plugins.optim.flat import views
+from pg_plugins.optim.gradient import split_like
 from pg_plugins.tracing import Traced, threads_for
 
 Keys = Sequence[NestedKey]
@@ -270,5 +270,5 @@ def _first(pieces: WeightedBatches) -> Arrays:
 
 
 def _assign(weights: list[Tensor], vector: Tensor) -> None:
-    for weight, part in zip(weights, views(vector, weights), strict=True):
+    for weight, part in zip(weights, split_like(vector, weights), strict=True):
         weight.copy_(part)

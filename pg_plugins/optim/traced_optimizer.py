@@ -1,0 +1,127 @@
+"""Traces a torch optimiser's own step, so that all of it is one call of machine code."""
+
+import inspect
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from torch import Tensor, optim
+from torch.autograd.graph import increment_version
+
+from pg_plugins import _torch
+from pg_plugins.optim.gradient import FlatGradient, Used
+from pg_plugins.tracing import Traced
+from pg_plugins.tracing.known import is_known
+
+# These move each weight by the learning rate times something that does not depend on that rate.
+_LINEAR_IN_RATE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
+# With these settings, they read no tensor's value in Python.
+_TRACEABLE = {"lr": 1.0, "differentiable": True, "foreach": False, "fused": False}
+
+
+class TracedOptimizer:
+    """Steps `optimizer` with a flat gradient, on the CPU.
+
+    The trace takes a step at a rate of 1 on copies, and moves the weights that share of the way
+    which the real rate says. So a schedule needs no new trace. The first step, which creates the
+    optimiser's state, is its own.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, gradient: FlatGradient) -> None:
+        self._optimizer, self._gradient = optimizer, gradient
+        self._watched: list[Any] = []
+        self._traced = Traced(tuple, [self._watched], device=gradient.vector.device)
+        self._rates = np.zeros(0)
+        self._ready: tuple[Used, Traced, list[Tensor]] | None = None  # with the weights it moves
+        self._squares = math.nan
+
+    def obstacle(self) -> str | None:
+        """Why only the optimiser's own `step` will do."""
+        optimizer = self._optimizer
+        if type(optimizer) not in _LINEAR_IN_RATE or not is_known(type(optimizer).step):
+            return f"{type(optimizer).__name__} has a step of its own"
+        if any(_torch.step_hooks_of(optimizer)) or any(_torch.GLOBAL_STEP_HOOKS):
+            return "the optimiser has a hook"
+        # A scheduler's wrapper only notes that there has been a step, as `step` here does too.
+        own = vars(optimizer).get("step")
+        if own is not None and not hasattr(own, _torch.SCHEDULER_MARK):
+            return "the optimiser's step is wrapped"
+        device = self._gradient.vector.device.type
+        return None if device == "cpu" else f"it runs on {device}"
+
+    def check(self) -> bool:
+        """Whether the optimiser and its weights are as the last step left them."""
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        settings = [{**group, "lr": None, "params": [*group["params"]]} for group in groups]
+        entries = [x for entry in state.values() for x in entry.values()]
+        self._watched[:] = self._gradient.vector, self.obstacle(), *settings, *entries
+        if not (holds := self._traced.check()):
+            self._ready = None
+        return holds
+
+    def step(self, used: Used) -> bool:
+        """Step the weights that are `used`. Returns False if the optimiser must do that itself."""
+        self._squares, rates = math.nan, [float(x["lr"]) for x in self._optimizer.param_groups]
+        if max(rates) > 1:  # That would magnify the rounding of the step on the copies.
+            return False
+        if not (self._ready and self._ready[0] == used) and not self._prepare(used, rates):
+            return False
+        _, traced, weights = self._ready  # type: ignore[misc]
+        self._rates[:] = rates
+        (self._squares,) = traced.unchecked(self._rates)
+        setattr(self._optimizer, _torch.HAS_STEPPED, True)
+        increment_version(weights)  # Torch cannot see what machine code writes.
+        return True
+
+    def stayed_finite(self) -> bool:
+        """Whether the latest step was traced, and left weights whose squares are finite."""
+        return math.isfinite(self._squares)
+
+    def _prepare(self, used: Used, rates: list[float]) -> bool:
+        pairs = list(self._pairs(used))
+        if self.obstacle() or not pairs or not all(self._has_state(*pair[:2]) for pair in pairs):
+            return False
+        self.check()
+        traced, self._rates = self._traced.alongside(self._step, used), np.array(rates)
+        if traced.has_no_islands(self._rates):
+            self._ready = used, traced, [weight for _, weight, _ in pairs]
+            return True
+        return False
+
+    def _pairs(self, used: Used) -> Any:
+        """For each weight that moves: the number of its group, itself, and its gradient."""
+        given = zip(self._gradient.parameters, self._gradient.views, used, strict=True)
+        gradients = {weight: view for weight, view, is_used in given if is_used}
+        for n, group in enumerate(self._optimizer.param_groups):
+            yield from ((n, x, gradients[x]) for x in group["params"] if x in gradients)
+
+    def _has_state(self, group: int, weight: Tensor) -> bool:
+        state, momentum = self._optimizer.state.get(weight, {}), "momentum_buffer"
+        if self._optimizer.param_groups[group].get("momentum") and state.get(momentum) is None:
+            return False
+        is_plain = all(isinstance(x, Tensor) for x in state.values())
+        same_dtype = weight.dtype == self._gradient.vector.dtype
+        return is_plain and same_dtype and bool(state or type(self._optimizer) is optim.SGD)
+
+    def _step(self, used: Used, rates: Tensor) -> tuple[Tensor]:
+        """Returns the sum of the squares of the new weights."""
+        optimizer, squares = self._optimizer, []
+        twin: Any = object.__new__(type(optimizer))
+        for n, weight, gradient in self._pairs(used):
+            state, stepped = optimizer.state.get(weight, {}), _copy(weight)
+            stepped.grad, copies = gradient, {name: _copy(x) for name, x in state.items()}
+            twin.defaults, twin.state = _TRACEABLE, defaultdict(dict, {stepped: copies})
+            twin.param_groups = [optimizer.param_groups[n] | _TRACEABLE | {"params": [stepped]}]
+            inspect.unwrap(type(optimizer).step)(twin)
+            moved = weight + rates[n] * (stepped - weight)
+            for name, tensor in state.items():
+                tensor.copy_(copies[name])
+            weight.copy_(moved)
+            squares.append(weight.reshape(-1).dot(weight.reshape(-1)))
+        return (sum(squares[1:], squares[0]),)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A trace takes a `clone` for the tensor itself, which it then may not change."""
+    return tensor.neg().neg()
