@@ -237,7 +237,12 @@ def _pow(b: Builder, like: Tensor, x: Operand, exponent: Operand) -> Tensor | No
 @rule("clamp", "clamp_min", promotes=True)
 def _clamp(
     b: Builder, like: Tensor, x: Tensor, low: Operand | None = None, high: Operand | None = None
-) -> Tensor:
+) -> Tensor | None:
+    whole: list[Any] = [
+        n for n in (low, high) if isinstance(n, int) and not like.is_floating_point()
+    ]
+    if any(b.constant(n, like.dtype).item() != n for n in whole):  # Torch does not wrap a bound.
+        return None
     x = x if low is None else _elementwise("maximum", b, like, x, low)
     return x if high is None else _elementwise("minimum", b, like, x, high)
 

@@ -117,6 +117,10 @@ def test_a_number_that_the_dtype_cannot_hold():
     check(lambda x: [x + 300, x < 300], batches(3, dtype=np.uint8))
 
 
+def test_a_bound_that_the_dtype_cannot_hold():
+    check(lambda x: [x.clamp(max=2**40)], batches(9, dtype=np.int32))
+
+
 def test_negative_numbers_whose_hashes_collide():
     check(lambda x: [x.sum(-1), x.sum(-2), x * -1, x * -2], batches(3, 3))
 
