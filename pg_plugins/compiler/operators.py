@@ -237,7 +237,9 @@ def _pow(b: Builder, like: Tensor, x: Operand, exponent: Operand) -> Tensor | No
 def _clamp(
     b: Builder, like: Tensor, x: Tensor, low: Operand | None = None, high: Operand | None = None
 ) -> Tensor | None:
-    whole = [] if like.is_floating_point() else [n for n in (low, high) if isinstance(n, int)]
+    whole: list[Any] = [
+        n for n in (low, high) if isinstance(n, int) and not like.is_floating_point()
+    ]
     if any(b.constant(n, like.dtype).item() != n for n in whole):  # Torch does not wrap a bound.
         return None
     x = x if low is None else _elementwise("maximum", b, like, x, low)
