@@ -19,7 +19,12 @@ def test_ppo_is_two_classes_of_ours():
 def test_no_part_holds_the_model(name):
     model = build(getattr(pg_plugins, name)).learn(1)
     model.predict(model.env.reset())
-    found = [model._collector, model._advantages, model._learner, model._predictor]
+    found = [
+        model._rollout_collector,
+        model._advantage_stage,
+        model._rollout_learner,
+        model._action_predictor,
+    ]
     seen = set(map(id, found))
     assert None not in found
     for item in found:

@@ -47,12 +47,8 @@ class A2C(Algorithm):
         **options: Any,
     ) -> None:
         if use_rms_prop and "optimizer_class" not in (policy_kwargs := policy_kwargs or {}):
-            holds = isinstance(rms_prop_eps, Real) and rms_prop_eps >= 0
-            require(holds, "rms_prop_eps", "at least 0", rms_prop_eps)
-            rms_prop = {"alpha": 0.99, "eps": float(rms_prop_eps), "weight_decay": 0}
-            optimizer = {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": rms_prop}
-            policy_kwargs = policy_kwargs | optimizer
-        super().__init__(**passed_on(locals(), Algorithm))
+            policy_kwargs = policy_kwargs | _rms_prop(rms_prop_eps)
+        super().__init__(**passed_on(locals(), "rms_prop_eps", "use_rms_prop"))
 
     def learn(
         self,
@@ -66,3 +62,9 @@ class A2C(Algorithm):
         return super().learn(
             total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
         )
+
+
+def _rms_prop(eps: Any) -> dict[str, Any]:
+    require(isinstance(eps, Real) and float(eps) >= 0, "rms_prop_eps", "at least 0", eps)
+    settings = {"alpha": 0.99, "eps": float(eps), "weight_decay": 0}
+    return {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": settings}

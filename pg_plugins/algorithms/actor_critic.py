@@ -43,7 +43,7 @@ class ActorCritic(Algorithm):
         **options: Any,
     ) -> None:
         self.k = k
-        super().__init__(**passed_on(locals(), Algorithm))
+        super().__init__(**passed_on(locals(), "k"))
 
     def choose_estimator(self) -> Recipe:
         return (KStepTD, {"k": self.k}) if self.gae_lambda is None else super().choose_estimator()

@@ -58,7 +58,7 @@ class MaskablePPO(PPO):
         use_masking: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(**passed_on(locals(), PPO))
+        super().__init__(**passed_on(locals()))
 
     def _check_settings(self) -> None:
         if isinstance(self.action_space, spaces.Box):
@@ -140,7 +140,7 @@ class RecurrentPPO(PPO):
         _init_setup_model: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(**passed_on(locals(), PPO))
+        super().__init__(**passed_on(locals()))
 
     def _setup_model(self) -> None:
         holds = issubclass(self.policy_class, RecurrentActorCriticPolicy)

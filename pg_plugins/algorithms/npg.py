@@ -16,6 +16,11 @@ from pg_plugins.sb3.policies.views import is_row_wise_loss
 from pg_plugins.sb3.settings import passed_on, refuse_arguments, require, require_batches
 from pg_plugins.training import NaturalLearner, Rollout
 
+_KEPT = (
+    *("target_kl", "cg_max_steps", "cg_damping"),
+    *("batch_size", "n_critic_updates", "sub_sampling_factor"),
+)
+
 
 class NPG(Algorithm):
     """One natural-gradient step of size ``target_kl`` on each rollout, then the critic's epochs.
@@ -65,7 +70,7 @@ class NPG(Algorithm):
         self.target_kl, self.cg_max_steps, self.cg_damping = target_kl, cg_max_steps, cg_damping
         self.batch_size, self.n_critic_updates = batch_size, n_critic_updates
         self.sub_sampling_factor = sub_sampling_factor
-        super().__init__(**passed_on(locals(), Algorithm))
+        super().__init__(**passed_on(locals(), *_KEPT))
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -79,7 +84,7 @@ class NPG(Algorithm):
     def learn_from(self, rollout: Rollout, learner: Any) -> Mapping[str, float]:
         set_mode(self.actor.module, False)
         vars(learner.actor_step).update(self._actor_settings())
-        learner.step.max_grad_norm = math.inf  # A file of another algorithm's brings a limit.
+        learner.step.max_grad_norm = math.inf  # A loaded PPO or A2C file may have a limit.
         epochs, factor = self.n_critic_updates, self.sub_sampling_factor
         return learner.update(rollout, epochs, self.batch_size, sub_sampling_factor=factor)
 

@@ -21,6 +21,11 @@ from pg_plugins.tracing.validation import unvalidated
 from pg_plugins.training import Learner, Rollout
 from pg_plugins.training.batching import PIECE_ROWS, for_each_row, piece_size
 
+_KEPT = (
+    *("batch_size", "n_epochs", "target_kl", "clip_range", "clip_range_vf"),
+    *("kl_penalty", "kl_penalty_target", "recompute_advantages"),
+)
+
 
 class PPO(Algorithm):
     """PPO with GAE: a drop-in for `stable_baselines3.PPO`, with the same arguments.
@@ -79,7 +84,7 @@ class PPO(Algorithm):
         self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
         self.kl_penalty, self.kl_penalty_target = kl_penalty, kl_penalty_target
         self.recompute_advantages = recompute_advantages
-        super().__init__(**passed_on(locals(), Algorithm))
+        super().__init__(**passed_on(locals(), *_KEPT))
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -101,7 +106,7 @@ class PPO(Algorithm):
         return PPOClipLoss, settings | {"clip_epsilon": self.now(self.clip_range)}
 
     def learn_from(self, rollout: Rollout, learner: Learner) -> Mapping[str, float]:
-        loss, given = self.loss_module, self._changes.latest["loss"]
+        loss, given = self.loss_module, self._setting_changes.latest["loss"]
         if has_penalty := isinstance(loss, PPOPenaltyLoss):
             key = loss.tensor_keys.old_distribution
             rollout.entries[key] = self._for_each_step(rollout, lambda b: loss.remember(b)[key])
@@ -134,8 +139,8 @@ class PPO(Algorithm):
         self._n_updates += 1  # Stable-Baselines3 counts each epoch as an update.
         if not self.recompute_advantages:
             return None
-        rollout = self._latest_rollout()
-        self._advantages.refill(rollout, self._policy_calls(), self.gamma)
+        rollout, gamma = self._latest_rollout(), self.advantage_kwargs.get("gamma", self.gamma)
+        self._current_advantages().estimate_again(rollout, self._policy_calls(), gamma)
         return rollout
 
     def _for_each_step(self, rollout: Any, function: Callable[[Any], torch.Tensor]) -> Any:

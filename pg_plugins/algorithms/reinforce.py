@@ -62,9 +62,9 @@ class REINFORCE(Algorithm):
                 self._last_original_obs = self._vec_normalize_env.get_original_obs()
         return WholeEpisodes(env, buffer, self.n_episodes, self.max_episode_steps)
 
-    def _weigh(self, rollout: BufferRollout) -> None:
+    def _set_step_weights(self, rollout: BufferRollout) -> None:
         """The loss is a mean over steps. Their number is random, so dividing by it is a bias."""
-        super()._weigh(rollout)
+        super()._set_step_weights(rollout)
         ones = np.ones_like(rollout.buffer.rewards)
         steps = ones.size if rollout.mask is None else np.count_nonzero(rollout.mask)
         weight = rollout.entries.get("step_weight", ones)

@@ -49,7 +49,9 @@ class TRPO(NPG):
     ) -> None:
         self.line_search_shrinking_factor = line_search_shrinking_factor
         self.line_search_max_iter = line_search_max_iter
-        super().__init__(**passed_on(locals(), NPG))
+        super().__init__(
+            **passed_on(locals(), "line_search_shrinking_factor", "line_search_max_iter")
+        )
 
     def _actor_settings(self) -> dict[str, Any]:
         return super()._actor_settings() | {

@@ -61,8 +61,8 @@ class GradientStep:
         self.loss_module, self.optimizer, self.max_grad_norm = loss_module, optimizer, max_grad_norm
         self._terms, self.trace, self._ignored = terms, trace, ignored
         self.held: list[Tensor] = []
-        self._rest: tuple[Callable[[], None], Any] | None = None  # with the statistics so far
-        self._ran_real_code = self._by_torch = self._may_stop = False
+        self._pending: tuple[Callable[[], None], Any] | None = None  # with the statistics so far
+        self._ran_torch_backward = self._by_torch = self._may_stop = False
         self._lay_out(self._trainable())
 
     @property
@@ -109,7 +109,7 @@ class GradientStep:
             self._roll_back()
             raise
         finally:
-            is_whole, self._rest = self._rest is None, None
+            is_whole, self._pending = self._pending is None, None
         if is_whole and not (self._by_torch or may_stop):
             self._shown.show(self._gradient.used)
 
@@ -174,7 +174,7 @@ class GradientStep:
         self._unread = StatsQueue() if self.trace and not self._vector.is_cpu else None
         self._flat = FlatOptimizer(self.optimizer, parameters, self._vector)
         self._shown = ShownGradient(parameters, self._vector)
-        self._guard = Traced(
+        self._guard = Traced(  # It only watches. `alongside` gives it the functions to call.
             tuple,
             [self.loss_module, parameters, self.held, self._vector, self._gradient.limit],
             trains=True,
@@ -188,9 +188,9 @@ class GradientStep:
     def _check(self) -> bool:
         """Catch up with any changes. Returns whether this update is sure to be all replayed."""
         # No guard covers what only islands use.
-        is_as_before = self._guard.check() & self._flat.check() and not self._ran_real_code
+        is_as_before = self._guard.check() & self._flat.check() and not self._ran_torch_backward
         if not is_as_before:
-            self._ran_real_code = False
+            self._ran_torch_backward = False
             if _layout(parameters := self._trainable()) != self._laid_out:
                 self._lay_out(parameters)
             # Where an overflow is noticed only at the end, it has reached the optimiser's state.
@@ -241,9 +241,9 @@ class GradientStep:
 
         It waits until now because an update that stops early never runs it.
         """
-        if self._rest is None:
+        if self._pending is None:
             return False
-        (rest, stats), self._rest, self._ran_real_code = self._rest, None, True
+        (rest, stats), self._pending, self._ran_torch_backward = self._pending, None, True
         self._gradient.add(self._gradient.given_by(rest, self.held))
         if any(compress(self._gradient.used, self._unclipped)):
             self._set_clip(by_torch=True)
@@ -259,7 +259,7 @@ class GradientStep:
         if self._unread:
             return self._unread.add(names, numbers)
         stats = checked(dict(zip(names, numbers.tolist(), strict=True)))
-        self._rest = rest and (rest, stats)
+        self._pending = rest and (rest, stats)
         return stats
 
     def _roll_back(self) -> None:

@@ -1,21 +1,22 @@
 """Gives a rollout its advantages and its critic's targets."""
 
 from copy import copy
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torchrl.objectives.value import ValueEstimatorBase
 
 from pg_plugins.estimators import GAE, KStepTD, MonteCarlo, QMinusV, score_norms
-from pg_plugins.functional.returns import discount_weight, episode_step
+from pg_plugins.functional.returns import discount_weight, episode_step, forward_scan
 from pg_plugins.optim.batches import Arrays
 from pg_plugins.sb3.inspection import is_stock, set_mode
+from pg_plugins.sb3.policies.normalization import CLIP, EPSILON
 from pg_plugins.sb3.policies.views import ActorView, is_row_wise_view, observation_keys
 from pg_plugins.sb3.policy_calls import SCRATCH, PolicyCalls
 from pg_plugins.sb3.rollouts.buffer import BufferRollout
-from pg_plugins.sb3.rollouts.rewards import normalize_rewards
 from pg_plugins.sb3.rollouts.time_limits import TimeLimits
 from pg_plugins.training.batching import for_each_row, piece_size
 from pg_plugins.training.estimation import NEXT_VALUE, Q_VALUE, Estimation
@@ -26,7 +27,7 @@ class Advantages:
     """Runs the estimator, or the `compute_returns_and_advantage` of a buffer that has its own.
 
     Args:
-        heeds_buffer: Whether such a buffer takes the estimator's place.
+        buffer_may_override: Whether such a buffer takes the estimator's place.
         attributes: The model's, from which any that `to_save` gave are taken out.
     """
 
@@ -34,8 +35,10 @@ class Advantages:
     _estimator: ValueEstimatorBase
     _trace: bool
 
-    def __init__(self, actor: ActorView, heeds_buffer: bool, attributes: dict[str, Any]) -> None:
-        self._actor, self._heeds_buffer = actor, heeds_buffer
+    def __init__(
+        self, actor: ActorView, buffer_may_override: bool, attributes: dict[str, Any]
+    ) -> None:
+        self._actor, self._buffer_may_override = actor, buffer_may_override
         self._episode_steps = attributes.pop("_episode_steps", None)  # each env's t
         self._reward_statistics = attributes.pop("_reward_statistics", None) or {}
 
@@ -51,10 +54,11 @@ class Advantages:
     def status(self) -> dict[str, str]:
         return self._estimation.status if self._estimation else {}
 
-    def use(self, estimator: ValueEstimatorBase, device: torch.device, trace: bool) -> None:
+    def using(self, estimator: ValueEstimatorBase, device: torch.device, trace: bool) -> Self:
         if not self._estimation or self._estimator is not estimator or self._trace != trace:
             self._estimator, self._device, self._trace = estimator, device, trace
             self._estimation = Estimation(estimator, device, trace, SCRATCH)
+        return self
 
     def takes_bootstrapped_rewards(self, buffer: RolloutBuffer) -> bool:
         """Whether a time limit's value should go into the reward, as in Stable-Baselines3.
@@ -63,7 +67,7 @@ class Advantages:
         """
         if type(self._estimator) in (GAE, KStepTD, QMinusV):
             return True
-        return self._is_left_to(buffer) and not isinstance(self._estimator, MonteCarlo)
+        return self._buffer_overrides(buffer) and not isinstance(self._estimator, MonteCarlo)
 
     def discount_weights(self, starts: np.ndarray, gamma: float) -> np.ndarray:
         """`gamma^t` for each of some steps, which go on from those of the previous call."""
@@ -75,13 +79,28 @@ class Advantages:
         return discount_weight(done, gamma, first, torch.float64).float().numpy()
 
     def normalize_rewards(self, rollout: BufferRollout, gamma: float) -> None:
-        normalize_rewards(self._reward_statistics, rollout.buffer, rollout.mask, gamma)
+        """Divide the rewards by the spread of the discounted return so far, and clip them."""
+        state, rewards = self._reward_statistics, rollout.buffer.rewards
+        moments = state.setdefault("moments", RunningMeanStd())
+        terms, decay = rewards.astype(np.float64), gamma * (rollout.buffer.episode_starts == 0)
+        if len(carried := state.get("returns", ())) == rewards.shape[1]:
+            terms[0] += decay[0] * carried
+        returns = forward_scan(torch.from_numpy(terms), torch.from_numpy(decay)).numpy()
+        state["returns"] = returns[-1].copy()
+        if len(counted := returns.ravel() if rollout.mask is None else returns[rollout.mask]):
+            moments.update(counted)
+        rewards[...] = (rewards / np.sqrt(moments.var + EPSILON)).clip(-CLIP, CLIP)
 
-    def fill(self, rollout: BufferRollout, pad: bool) -> None:
+    def estimate(self, rollout: BufferRollout, gamma: float, pad: bool) -> None:
         """Estimate from the values that were collected. See `Estimation` for `pad`."""
-        self._estimate(rollout, rollout.buffer, rollout.last_values, rollout.time_limits, pad)
+        buffer, limits = rollout.buffer, rollout.time_limits
+        if self.takes_bootstrapped_rewards(buffer):
+            limits.add_to(buffer.rewards, gamma)
+        self._estimate(rollout, buffer, rollout.last_values, limits, pad)
+        if not isinstance(self._estimator, MonteCarlo):  # Callbacks expect SB3's rewards.
+            limits.add_to(buffer.rewards, gamma)
 
-    def refill(self, rollout: BufferRollout, calls: PolicyCalls, gamma: float) -> None:
+    def estimate_again(self, rollout: BufferRollout, calls: PolicyCalls, gamma: float) -> None:
         """Estimate from the critic as it is now. The buffer keeps its values and rewards."""
         buffer, limits = copy(rollout.buffer), rollout.time_limits
         if not rollout.last_inputs or buffer.generator_ready:
@@ -97,7 +116,7 @@ class Advantages:
             seen = tuple(map(np.copy, seen))
         buffer.values = calls.values(*map(flat, seen)).reshape(buffer.values.shape)
         buffer.rewards = buffer.rewards.copy()
-        # A reward that holds an old value of a time limit lacks only the change in that value.
+        # A reward has gamma * V_old in it already, so it gains gamma * (V_new - V_old).
         values = {at: calls.values(*inputs)[0] for at, inputs in limits.inputs.items()}
         renewed = TimeLimits({at: value - limits.added.get(at, 0) for at, value in values.items()})
         if limits.added:
@@ -105,8 +124,8 @@ class Advantages:
         self._estimate(rollout, buffer, calls.values(*rollout.last_inputs), renewed, pad=False)
         set_mode(calls.policy, True)
 
-    def _is_left_to(self, buffer: RolloutBuffer) -> bool:
-        return self._heeds_buffer and not is_stock(buffer, "compute_returns_and_advantage")
+    def _buffer_overrides(self, buffer: RolloutBuffer) -> bool:
+        return self._buffer_may_override and not is_stock(buffer, "compute_returns_and_advantage")
 
     def _estimate(
         self,
@@ -118,7 +137,7 @@ class Advantages:
     ) -> None:
         """`buffer` has the values and rewards to use. The results go into the rollout."""
         done = np.concatenate([buffer.episode_starts[1:], rollout.last_starts[None]]) != 0
-        if self._is_left_to(buffer):
+        if self._buffer_overrides(buffer):
             values = torch.as_tensor(last_values[:, None], device=self._device)
             buffer.compute_returns_and_advantage(values, done[-1])
             results = [buffer.advantages, buffer.returns]

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import maybe_make_env
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import (
@@ -40,7 +40,7 @@ from pg_plugins.sb3.envs import adapting
 from pg_plugins.sb3.envs.plain import PlainVecEnv
 from pg_plugins.sb3.envs.quick_step import quicken_step
 from pg_plugins.sb3.generators import Generators
-from pg_plugins.sb3.inspection import is_silent, is_stock, runs_foreign_code, set_mode
+from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, runs_foreign_code, set_mode
 from pg_plugins.sb3.modules import Recipe
 from pg_plugins.sb3.policies.extensions import Variance, extended
 from pg_plugins.sb3.policies.features import env_action_space, extensions_of
@@ -57,26 +57,54 @@ from pg_plugins.sb3.rollouts.collector import Collector, Memory
 from pg_plugins.sb3.rollouts.context_history import ContextHistory
 from pg_plugins.sb3.rollouts.device_collector import DeviceCollector
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
-from pg_plugins.sb3.settings import check_settings, passed_on, refuse_arguments
+from pg_plugins.sb3.settings import check_settings, refuse_arguments
 from pg_plugins.sb3.translator import Spaces, Translator
 from pg_plugins.training import Learner, Rollout
 
 _ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_SB3_ARGUMENTS = {
+    *("policy", "env", "learning_rate", "n_steps", "gamma", "gae_lambda", "ent_coef", "vf_coef"),
+    *("max_grad_norm", "use_sde", "sde_sample_freq", "stats_window_size", "tensorboard_log"),
+    *(
+        "rollout_buffer_class",
+        "rollout_buffer_kwargs",
+        "policy_kwargs",
+        "verbose",
+        "seed",
+        "device",
+    ),
+}
 # These attributes hold traces or belong to a call under way, so no copy of a model has them.
-_TRANSIENT = {"_calls", "_collector", "_learner", "_predictor", "_run"}
+_TRANSIENT = {
+    "_traced_policy",
+    "_rollout_collector",
+    "_rollout_learner",
+    "_action_predictor",
+    "_learn_call",
+}
 # `load` builds these again from the settings.
 _REBUILT = {
-    *("actor", "critic", "advantage_module", "loss_module", "_views", "_changes", "_advantages"),
-    *("_generators", "_translator", "_mask_format", "_rollout", "_chooses_device"),
+    *(
+        "actor",
+        "critic",
+        "advantage_module",
+        "loss_module",
+        "_views",
+        "_setting_changes",
+        "_advantage_stage",
+    ),
+    *("_own_generators", "_space_translator", "_mask_format", "_rollout", "_chooses_device"),
 }
 
 
 @dataclass
-class _Run:
+class _LearnCall:
     """What is known of the call of `learn` that is under way."""
 
     is_first_update: bool
-    env_meddles: dict[int, bool] = field(default_factory=dict)  # by the env's id; see `Collector`
+    runs_user_code: dict[int, bool] = field(
+        default_factory=dict
+    )  # by the env's id; see `Collector`
 
 
 class _LearningRate:
@@ -136,22 +164,23 @@ class Algorithm(OnPolicyAlgorithm):
     loss_module: LossModule  #: The loss.
     learning_rate = _LearningRate()  # type: ignore[assignment]
 
-    # The settings that may be functions of the progress remaining, that may be None, and that
-    # the algorithm has no use for.
+    # The settings that may be functions of the progress remaining.
     _schedules: ClassVar[tuple[str, ...]] = (
         *("learning_rate", "lr_schedule", "critic_learning_rate"),
         *("clip_range", "clip_range_vf"),
     )
+    # Those that may be None.
     _optional_settings: ClassVar[set[str]] = {"seed", "critic_learning_rate", "_stats_window_size"}
-    _unused_settings: ClassVar[tuple[str, ...]] = ()
+    _unused_settings: ClassVar[tuple[str, ...]] = ()  # Those that the algorithm refuses.
 
     # These parts are made at first use, and again if what they were given has been replaced.
-    _calls: PolicyCalls | None = None
-    _collector: Collector | None = None
-    _learner: Learner | None = None
-    _predictor: Predictor | None = None
+    _traced_policy: PolicyCalls | None = None
+    _advantage_stage: Any = None
+    _rollout_collector: Collector | None = None
+    _rollout_learner: Learner | None = None
+    _action_predictor: Predictor | None = None
     _rollout: BufferRollout | None = None  # the latest
-    _run: _Run | None = None
+    _learn_call: _LearnCall | None = None
 
     _last_obs: Any
     _last_episode_starts: Any
@@ -210,10 +239,13 @@ class Algorithm(OnPolicyAlgorithm):
         self.normalize_advantage, self._chooses_device = normalize_advantage, device == "auto"
         env = maybe_make_env(env, verbose)
         policy = adapting.fitting_policy(policy, self.policy_aliases, env)
-        options = {"_init_setup_model": False, "supported_action_spaces": _ACTION_SPACES}
         policy_kwargs = dict(policy_kwargs or {})
-        super().__init__(**passed_on(locals(), OnPolicyAlgorithm))
-        self._generators = Generators(self.device)
+        given = locals()
+        arguments = {name: given[name] for name in _SB3_ARGUMENTS}
+        super().__init__(
+            **arguments, _init_setup_model=False, supported_action_spaces=_ACTION_SPACES
+        )
+        self._own_generators = Generators(self.device)
         if _init_setup_model:
             self._setup_model()
             self._group_parameters()
@@ -271,27 +303,26 @@ class Algorithm(OnPolicyAlgorithm):
         """Fill the buffer and estimate its advantages. Returns False if a callback says to stop."""
         assert self._last_obs is not None, "No previous observation was provided"
         quicken_step(env, self.trace)
-        env, use_masking = self._translator.to_plain(env), use_masking and self.use_masking
-        if not (silent := is_silent(callback)):
-            callback.update_locals(locals())
-        with self._generators.in_use():
-            self._observe_rollout()  # A subclass's own `train` has not.
+        env, use_masking = self._space_translator.to_plain(env), use_masking and self.use_masking
+        variables = locals()  # A callback finds these in its `locals`, as in Stable-Baselines3.
+        with self._own_generators.in_use(self.seed):
+            self._update_observation_statistics()  # in case an overridden `train` has not
             horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
             collector = self._new_collector(env, rollout_buffer, horizon, callback, use_masking)
-            with self._generators.saving_from_here() if self.use_sde else nullcontext():
+            with self._own_generators.saving_from_here() if self.use_sde else nullcontext():
                 if self.use_sde:
                     collector.calls.reset_noise(env.num_envs)
                 callback.on_rollout_start()
             try:
-                if not self._take_steps(collector, callback):
+                if not self._take_steps(collector, callback, variables):
                     return False
             except NotFinite:
                 self._last_obs = None  # so that the next `learn` resets the env
                 raise
             rollout = collector.finish(self._last_obs, self._last_episode_starts, self._memory)
             self._estimate(rollout, pad=horizon.varies)
-            if not silent:
-                callback.update_locals(collector.final_variables())
+            if not is_silent(callback):
+                callback.update_locals(variables | collector.final_variables())
                 callback.on_rollout_end()
         return True
 
@@ -302,17 +333,16 @@ class Algorithm(OnPolicyAlgorithm):
         with calls.lock:
             set_mode(policy, True)
             self._update_learning_rate(policy.optimizer)
-            changed = self._changes.of("loss", self._loss_recipe()[1], self.loss_kwargs)
-            for name, value in changed.items():
-                setattr(self.loss_module, name, value)
+            changed = self._setting_changes.of("loss", self._loss_recipe()[1], self.loss_kwargs)
+            modules.update_loss(self.loss_module, changed, strict=self.loss_class is None)
             if rollout.mask is not None and not rollout.mask.any():
                 return
             latest = latest_results(policy)
-            with self._generators.in_use():
-                statistics = self.learn_from(rollout, self._current_learner())
+            with self._own_generators.in_use(self.seed):
+                statistics = self.learn_from(rollout, self._current_learner()) or {}
             self._n_updates += 1
             vars(policy.action_dist).update(latest)
-            self._observe_rollout()
+            self._update_observation_statistics()
 
         for stat, value in statistics.items():
             if logged := self.logged_as.get(stat, stat):
@@ -337,23 +367,31 @@ class Algorithm(OnPolicyAlgorithm):
         A recurrent policy also returns the `state` to pass to the next call. A model with
         `use_masking` takes no action that `action_masks` forbids.
         """
-        calls, predictor = self._policy_calls(), self._predictor
-        if predictor is None or predictor.calls is not calls:
-            codec = self._translator.codec
-            predictor = self._predictor = Predictor(calls, codec, self._mask_format)
-        return predictor(observation, state, episode_start, deterministic, action_masks)
+        calls = self._policy_calls()
+        if self._action_predictor is None:
+            self._action_predictor = Predictor(
+                calls, self._space_translator.codec, self._mask_format
+            )
+        return self._action_predictor(
+            observation, state, episode_start, deterministic, action_masks
+        )
 
     @property
     def fast_path(self) -> dict[str, str]:
         """Each stage that has run: "traced" and any islands, "fused", or "eager" and why."""
         report: dict[str, str] = {}
-        for part in (self._collector, self._predictor, self._advantages, self._learner):
+        for part in (
+            self._rollout_collector,
+            self._action_predictor,
+            self._advantage_stage,
+            self._rollout_learner,
+        ):
             report |= part.status if part else {}
         return {stage: path for stage, path in report.items() if "not run yet" not in path}
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         plain = self._wrap_env(env, self.verbose)
-        own = self._translator.to_own(plain)
+        own = self._space_translator.to_own(plain)
         super().set_env(plain, force_reset)
         self.env = own
         quicken_step(own, self.trace)
@@ -361,7 +399,7 @@ class Algorithm(OnPolicyAlgorithm):
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
-            self._generators.adopt_global_states()
+            self._own_generators.adopt_global_states(self.seed)
 
     # Saving and loading.
 
@@ -370,8 +408,8 @@ class Algorithm(OnPolicyAlgorithm):
     ) -> None:
         """Save as SB3 does. If anything fails, the file that was at `path` stays whole."""
         left_out = {*(exclude or ()), *self._excluded_save_params()}.difference(include or ())
-        every = vars(self) | self._advantages.to_save()
-        every["_generator_states"] = self._generators.to_save(self.seed)
+        every = vars(self) | self._advantage_stage.to_save()
+        every["_generator_states"] = self._own_generators.to_save()
         attributes = {name: value for name, value in every.items() if name not in left_out}
         checkpoints.save(self, path, attributes, self._own_features())
 
@@ -412,7 +450,7 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _own_features(self) -> list[str]:
         """The features in use that stock SB3 lacks."""
-        features = self._translator.features()
+        features = self._space_translator.features()
         features += [name for name, value in extensions_of(self).items() if value != "fixed"]
         return features + ["critic_learning_rate"] * self._has_critic_group
 
@@ -430,58 +468,58 @@ class Algorithm(OnPolicyAlgorithm):
         # A new model shares its spaces with the plain env, and a loaded one has the file's.
         if isinstance(self.env, PlainVecEnv) and self.action_space is self.env.action_space:
             self._env_spaces = self.env.venv.observation_space, self.env.venv.action_space
-        self._translator = Translator(self._env_spaces, (self.observation_space, self.action_space))
+        vars(self).pop("_space_translator", None)
         self._mask_format = MaskFormat(env_action_space(self)) if self.use_masking else None
         if self.env is not None:
-            self.env = self._translator.to_own(self.env)
+            self.env = self._space_translator.to_own(self.env)
             quicken_step(self.env, self.trace)
 
-        self._generators = Generators(self.device)
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        self._build_policy_and_buffer()
-        self._build_modules()
-        is_resumed = self._generators.resume(vars(self).pop("_generator_states", None), self.seed)
-        if is_resumed and self.env is not None and self._last_obs is not None:
-            self.env.unwrapped._reset_seeds()  # The env goes on too.
-
-    def _build_policy_and_buffer(self) -> None:
-        """As in Stable-Baselines3, but the policy has the extensions that the settings ask for."""
-        both: Any = self.observation_space, self.action_space
-        stock = DictRolloutBuffer if isinstance(both[0], spaces.Dict) else RolloutBuffer
-        self.rollout_buffer_class = self.rollout_buffer_class or stock
-        shared = {name: getattr(self, name) for name in ("device", "gamma", "gae_lambda", "n_envs")}
-        self.rollout_buffer = self.rollout_buffer_class(
-            self.n_steps, both[0], both[1], **shared, **self.rollout_buffer_kwargs
-        )
-        extensions = extensions_of(self)
-        options = self.policy_kwargs | ({"extensions": extensions} if extensions else {})
-        kind = extended(self.policy_class, extensions)
-        self.policy = kind(*both, self.lr_schedule, use_sde=self.use_sde, **options).to(self.device)
+        self._own_generators = Generators(self.device)
+        # Stable-Baselines3 builds the policy from these two attributes, and takes no arguments.
+        plain, extensions = (self.policy_class, self.policy_kwargs), extensions_of(self)
+        self.policy_class = extended(self.policy_class, extensions)
+        self.policy_kwargs = self.policy_kwargs | ({"extensions": extensions} if extensions else {})
+        try:
+            super()._setup_model()
+        finally:
+            self.policy_class, self.policy_kwargs = plain
         detach_noise(self.policy)
-        if self.device.type != "cpu" and is_quicker_on_cpu(self):  # Only a small MLP is slower.
-            self._maybe_recommend_cpu()
+        self._build_modules()
+        is_resumed = self._own_generators.resume(
+            vars(self).pop("_generator_states", None), self.seed
+        )
+        if is_resumed and self.env is not None and self._last_obs is not None:
+            self.env.unwrapped._reset_seeds()  # Otherwise its next reset would seed it afresh.
+
+    def _maybe_recommend_cpu(self, *arguments: Any, **options: Any) -> None:
+        """Stable-Baselines3 warns of every MLP on a GPU, but only a small one is slower there."""
+        if self.device.type != "cpu" and is_quicker_on_cpu(self):
+            super()._maybe_recommend_cpu(*arguments, **options)
+
+    @cached_property
+    def _space_translator(self) -> Translator:
+        return Translator(self._env_spaces, (self.observation_space, self.action_space))
 
     def _build_modules(self) -> None:
-        policy, self._changes = self.policy, modules.SettingChanges()
+        policy, self._setting_changes = self.policy, modules.SettingChanges()
         self.actor, self.critic = ActorView(policy), CriticView(policy)
         q = {"q_network": QView(policy)} if "q_network" in extensions_of(self) else {}
         self._views = [self.actor, self.critic, *q.values()]
 
         kind, settings = self.choose_estimator()
-        required = {"gamma": self.gamma, "value_network": self.critic, **q, **self.advantage_kwargs}
+        required = {"gamma": self.rollout_buffer.gamma, "value_network": self.critic, **q}
         estimator = self.advantage_module = modules.build_estimator(
-            self.advantage_class or kind, settings, required, self.device
+            self.advantage_class or kind, settings, required | self.advantage_kwargs, self.device
         )
         modules.refuse_misfits(estimator, policy, self.discount_gradient)
-        self._advantages = Advantages(self.actor, self.advantage_class is None, vars(self))
+        self._advantage_stage = Advantages(self.actor, self.advantage_class is None, vars(self))
         self._update_estimator()
 
         kind, settings = self._loss_recipe()
         networks = self.actor, self.critic if modules.needs_critic(estimator) else None
         loss = (self.loss_class or kind)(*networks, **settings | q | self.loss_kwargs)
         self.loss_module = loss.to(self.device)
-        self._changes.of("loss", settings)
+        self._setting_changes.of("loss", settings)
         modules.adopt_parameters(policy, loss)
         if self._has_critic_group:
             add_critic_group(policy)
@@ -504,21 +542,21 @@ class Algorithm(OnPolicyAlgorithm):
         result = super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, *args, **kwargs
         )
-        if resets and self._translator.codec is not None:
-            self._last_obs = self._translator.codec.encode(self._last_obs)
+        if resets and self._space_translator.codec is not None:
+            self._last_obs = self._space_translator.codec.encode(self._last_obs)
         return result
 
     @contextmanager
     def _learning(self, total_timesteps: int, reset_num_timesteps: bool) -> Iterator[None]:
         # A call that goes on to the end of an earlier one's budget keeps that one's schedule.
         goes_on = total_timesteps + self.num_timesteps == self._total_timesteps
-        self._run = _Run(is_first_update=reset_num_timesteps or not goes_on)
+        self._learn_call = _LearnCall(is_first_update=reset_num_timesteps or not goes_on)
         try:
-            with self._generators.in_use():
+            with self._own_generators.in_use(self.seed):
                 yield
         finally:
-            self._run, rollout = None, self._rollout
-            if rollout and rollout.is_on_device and rollout.describes(self.rollout_buffer):
+            self._learn_call, rollout = None, self._rollout
+            if rollout and rollout.is_on_device and rollout.is_current_for(self.rollout_buffer):
                 rollout.move_to_buffer()
 
     # Collecting.
@@ -526,13 +564,14 @@ class Algorithm(OnPolicyAlgorithm):
     def _policy_calls(self) -> PolicyCalls:
         """The calls of `self.policy`, which users may replace, compile or move."""
         policy: Any = vars(self.policy)[CHILDREN].get(COMPILED_CHILD, self.policy)
-        if self._calls is None or not self._calls.serve(policy, self.trace):
+        if self._traced_policy is None or not self._traced_policy.match(policy, self.trace):
             for view in self._views:
                 view.module = policy
             kind = DeviceCalls if self.trace and policy.device.type != "cpu" else PolicyCalls
-            # Another `train` would compare exact log-probabilities with `evaluate_actions`'s.
-            self._calls = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
-        return self._calls
+            # An overridden `train` needs SB3's log-probabilities, not those from before the tanh.
+            self._traced_policy = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
+            self._action_predictor = None
+        return self._traced_policy
 
     def _horizon(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> FixedSteps:
         return FixedSteps(env, n_steps)
@@ -545,45 +584,51 @@ class Algorithm(OnPolicyAlgorithm):
         callback: BaseCallback,
         use_masking: bool,
     ) -> Collector:
-        calls, meddles = self._policy_calls(), self._run.env_meddles if self._run else {}
-        if id(env) not in meddles:
-            meddles[id(env)] = runs_foreign_code(env)
+        calls, user_env = (
+            self._policy_calls(),
+            self._learn_call.runs_user_code if self._learn_call else {},
+        )
+        if id(env) not in user_env:
+            user_env[id(env)] = runs_foreign_code(env)
         has_context = bool(calls.context_keys)
         context = ContextHistory(env, self._mask_format, use_masking) if has_context else None
         is_on_device = getattr(env.unwrapped, "accelerator", None) is not None
         need = need_for_arrays(self, calls.policy, callback) if is_on_device else None
         kind = DeviceCollector if is_on_device and not need else Collector
-        self._collector = kind(calls, env, buffer, horizon, callback, context, meddles[id(env)])
+        self._rollout_collector = kind(
+            calls, env, buffer, horizon, callback, context, user_env[id(env)]
+        )
         if is_on_device:
-            self._collector.path = f"through NumPy: {need}" if need else "on the device"
-        return self._collector
+            self._rollout_collector.path = f"through NumPy: {need}" if need else "on the device"
+        return self._rollout_collector
 
-    def _take_steps(self, collector: Collector, callback: BaseCallback) -> bool:
+    def _take_steps(self, collector: Collector, callback: BaseCallback, variables: Any) -> bool:
         policy, buffer, silent, n_steps = self.policy, collector.buffer, is_silent(callback), 0
         # Rewards are normalised at the end, and a time limit's value is on the scale of the result.
-        bootstraps = self._bootstraps(buffer) and not self.normalize_rewards
+        advantages = self._current_advantages()
+        bootstraps = advantages.takes_bootstrapped_rewards(buffer) and not self.normalize_rewards
         collector.calls = self._policy_calls()
         position = self._last_obs, self._last_episode_starts, self._memory
-        position = collector.start(position, self.num_timesteps)
+        position = collector.start(position, self.num_timesteps, is_passive(callback))
         self._last_obs, self._last_episode_starts, self._memory = position
         while collector.horizon.wants(n_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 collector.calls.reset_noise(buffer.n_envs)
-            count, infos, dones = collector.step(*position)
+            count, infos, dones = collector.step(*position, self.action_space)
             self.num_timesteps += count
             if not silent:
-                callback.update_locals(collector.latest | {"n_steps": n_steps})
+                callback.update_locals(variables | collector.latest | {"n_steps": n_steps})
                 if not callback.on_step():
                     # The env has moved on, so a later `learn` must start from where it is now.
                     starts = np.array([*buffer.episode_starts[:n_steps], self._last_episode_starts])
-                    self._advantages.discount_weights(starts, self.gamma)
+                    advantages.discount_weights(starts, self.gamma)  # This counts each env's t on.
                     self._last_obs, self._last_episode_starts, self._memory = collector.stop()
                     return False
             self._update_info_buffer(infos, dones)
             n_steps += 1
             if not silent or self.policy is not policy:
                 collector.calls = self._policy_calls()
-            gamma = self.gamma if bootstraps else None
+            gamma = self.advantage_kwargs.get("gamma", self.gamma) if bootstraps else None
             position = collector.store(self._last_obs, self._last_episode_starts, gamma)
             self._last_obs, self._last_episode_starts, self._memory = position
         return True
@@ -593,50 +638,52 @@ class Algorithm(OnPolicyAlgorithm):
     def _estimate(self, rollout: BufferRollout, pad: bool) -> None:
         self._rollout = rollout
         self._update_estimator()
-        self._weigh(rollout)
+        self._set_step_weights(rollout)
+        advantages = self._current_advantages()
         if self.normalize_rewards:
-            self._advantages.normalize_rewards(rollout, self.gamma)
-        if self._bootstraps(rollout.buffer):
-            rollout.time_limits.add_to(rollout.buffer.rewards, self.gamma)
-        self._advantages.fill(rollout, pad)
+            advantages.normalize_rewards(rollout, self.gamma)
+        advantages.estimate(rollout, self.advantage_kwargs.get("gamma", self.gamma), pad)
 
-    def _bootstraps(self, buffer: RolloutBuffer) -> bool:
-        """Whether a time limit's value goes into the reward, discounted by the model's gamma."""
-        self._advantages.use(self.advantage_module, self.device, self.trace)
-        takes = self._advantages.takes_bootstrapped_rewards(buffer)
-        return takes and "gamma" not in self.advantage_kwargs
+    def _current_advantages(self) -> Advantages:
+        return self._advantage_stage.using(self.advantage_module, self.device, self.trace)
 
     def _update_estimator(self) -> None:
         # Stable-Baselines3's users set these two on the model or on the buffer.
         discounts = {"gamma": self.gamma, "gae_lambda": self.gae_lambda}
-        vars(self.rollout_buffer).update(self._changes.of("buffer", discounts))
+        vars(self.rollout_buffer).update(self._setting_changes.of("buffer", discounts))
         settings = {"gamma": self.rollout_buffer.gamma} | self.choose_estimator()[1]
-        changed = self._changes.of("estimator", settings, self.advantage_kwargs)
+        changed = self._setting_changes.of("estimator", settings, self.advantage_kwargs)
         modules.update_estimator(self.advantage_module, changed)
 
-    def _weigh(self, rollout: BufferRollout) -> None:
+    def _set_step_weights(self, rollout: BufferRollout) -> None:
         """Give the steps their weights in the policy's objective, if they are not all 1."""
         if self.discount_gradient:
             starts = rollout.buffer.episode_starts
-            rollout.entries["step_weight"] = self._advantages.discount_weights(starts, self.gamma)
+            rollout.entries["step_weight"] = self._advantage_stage.discount_weights(
+                starts, self.gamma
+            )
 
     # Updating.
 
     def _latest_rollout(self) -> BufferRollout:
         """The buffer, with what our collector knows about it unless another one filled it."""
         assert self.rollout_buffer.full, "The rollout buffer is not full: collect a rollout first."
-        if self._rollout is None or not self._rollout.describes(self.rollout_buffer):
+        if self._rollout is None or not self._rollout.is_current_for(self.rollout_buffer):
             self._rollout = BufferRollout(buffer=self.rollout_buffer)
-            self._weigh(self._rollout)
+            self._set_step_weights(self._rollout)
         return self._rollout
 
     def _current_learner(self) -> Learner:
-        step = self._learner and self._learner.step
+        step = self._rollout_learner and self._rollout_learner.step
         given = self.loss_module, self.policy.optimizer, self.trace
-        if not (self._learner and step and (step.loss_module, step.optimizer, step.trace) == given):
-            self._learner = self._build_learner(trace=self.trace, ignored=SCRATCH)
-        self._learner.step.max_grad_norm = self.max_grad_norm
-        return self._learner
+        if not (
+            self._rollout_learner
+            and step
+            and (step.loss_module, step.optimizer, step.trace) == given
+        ):
+            self._rollout_learner = self._build_learner(trace=self.trace, ignored=SCRATCH)
+        self._rollout_learner.step.max_grad_norm = self.max_grad_norm
+        return self._rollout_learner
 
     def _build_learner(self, **tracing: Any) -> Learner:
         policy = self.actor.module  # Stable-Baselines3 clips all of its gradients, used or not.
@@ -648,7 +695,7 @@ class Algorithm(OnPolicyAlgorithm):
         shared = {"entropy_coeff": self.ent_coef, "critic_coeff": self.vf_coef}
         return kind, shared | {"normalize_advantage": self.normalize_advantage} | settings
 
-    def _observe_rollout(self) -> None:
+    def _update_observation_statistics(self) -> None:
         """Add the latest rollout's observations to the policy's statistics, once."""
         rollout = self._rollout
         if self.normalize_observations and rollout is not None and not rollout.observed:
@@ -662,7 +709,10 @@ class Algorithm(OnPolicyAlgorithm):
             add_critic_group(self._policy_calls().policy)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
-        optimizer, run = self.policy.optimizer, self._run or _Run(is_first_update=False)
+        optimizer, run = (
+            self.policy.optimizer,
+            self._learn_call or _LearnCall(is_first_update=False),
+        )
         is_first, run.is_first_update = run.is_first_update, False
         self._group_parameters()
         super()._update_learning_rate(optimizers)

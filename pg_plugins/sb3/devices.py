@@ -51,7 +51,7 @@ def is_quicker_on_cpu(model: Any) -> bool:
 
 def need_for_arrays(model: Any, policy: Any, callback: callbacks.BaseCallback) -> str | None:
     """Why the next rollout from an env on an accelerator must go through NumPy, if it must."""
-    if model._run is None:  # The caller expects to find it in the buffer.
+    if model._learn_call is None:  # The caller expects to find it in the buffer.
         return "it is outside `learn`"
     if not model.trace:
         return "tracing is turned off"

@@ -24,11 +24,13 @@ class Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._are_in_use = device, False
+        self._seed: int | None = None
         self.states: States | None = None
         self._marked: States | None = None
 
-    def adopt_global_states(self) -> None:
-        """Go on from where the global generators are now."""
+    def adopt_global_states(self, seed: int | None) -> None:
+        """Go on from where the global generators are now. `seed` is the model's attribute."""
+        self._seed = seed
         self.states = self._read()
 
     def resume(self, saved: States | None, seed: int | None) -> bool:
@@ -41,12 +43,12 @@ class Generators:
         self.states = None if seed is None else self._read()
         return False
 
-    def to_save(self, seed: int | None) -> States | None:
-        states = (self._marked or self._read()) if self._are_in_use else self.states
-        return states and states | {"seed": seed, "seeded": True}
+    def to_save(self) -> States | None:
+        return (self._marked or self._read()) if self._are_in_use else self.states
 
-    def in_use(self) -> AbstractContextManager[None]:
+    def in_use(self, seed: int | None) -> AbstractContextManager[None]:
         """In this block, the global generators hold the model's states."""
+        self._seed = seed
         return _AS_THEY_ARE if self._are_in_use or not self.states else self._swapped(self.states)
 
     @contextmanager
@@ -71,6 +73,8 @@ class Generators:
 
     def _read(self) -> States:
         states = {
+            "seed": self._seed,
+            "seeded": True,
             "python": random.getstate(),
             "numpy": np.random.get_state(legacy=False),
             "cpu": torch.get_rng_state().numpy(),

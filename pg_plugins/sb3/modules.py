@@ -32,7 +32,8 @@ class SettingChanges:
         before, self.latest[part] = self.latest[part], settings
         if before == settings:
             return {}
-        return {k: x for k, x in settings.items() if before.get(k, x) != x and k not in fixed}
+        others = {k: x for k, x in settings.items() if before.get(k, x) is not x and k not in fixed}
+        return {name: value for name, value in others.items() if before[name] != value}
 
 
 def build_estimator(
@@ -49,6 +50,17 @@ def update_estimator(estimator: ValueEstimatorBase, settings: Settings) -> None:
             held.fill_(value)
         elif hasattr(estimator, name):
             vars(estimator)[name] = value
+
+
+def update_loss(loss: LossModule, settings: Settings, strict: bool) -> None:
+    """With `strict`, a setting that the loss keeps under another name is an error."""
+    for name, value in settings.items():
+        if strict and not hasattr(loss, name):
+            raise BadSetting(
+                f"{name!r} has changed, but {type(loss).__name__} has no attribute of that name. "
+                f"Keep it with `self.register_coefficient({name!r}, ...)`."
+            )
+        setattr(loss, name, value)
 
 
 def needs_critic(estimator: ValueEstimatorBase) -> bool:

@@ -81,7 +81,7 @@ class PolicyCalls:
         self._noise_arrays: list[np.ndarray] = []
         self._inspect()
 
-    def serve(self, policy: ActorCriticPolicy, trace: bool) -> bool:
+    def match(self, policy: ActorCriticPolicy, trace: bool) -> bool:
         """Whether these are the calls for that policy, on the device where it is now."""
         return policy is self.policy and trace == self.trace and self._weight.device == self._device
 
@@ -251,9 +251,9 @@ def detach_noise(policy: ActorCriticPolicy) -> None:
         state[name] = builder(shape)(map(Tensor.detach, tensors))
 
 
-def env_actions(policy: ActorCriticPolicy, actions: np.ndarray) -> np.ndarray:
-    """The policy's actions, scaled or clipped to the bounds of its action space."""
-    if not isinstance(space := policy.action_space, spaces.Box):
+def env_actions(policy: ActorCriticPolicy, space: Any, actions: np.ndarray) -> np.ndarray:
+    """The policy's actions, scaled or clipped to the bounds of `space`."""
+    if not isinstance(space, spaces.Box):
         return actions
     if policy._squash_output:
         return policy.unscale_action(actions)

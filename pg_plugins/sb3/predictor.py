@@ -49,7 +49,7 @@ class Predictor:
     def __init__(
         self, calls: PolicyCalls, codec: SpaceCodec | None, mask_format: MaskFormat | None
     ) -> None:
-        self.calls, self._codec, self._mask_format = calls, codec, mask_format
+        self._calls, self._codec, self._mask_format = calls, codec, mask_format
         self._policy, self._keys = calls.policy, calls.actor_keys
         self._sample = self._latest = Traced(
             partial(calls.prediction, False),
@@ -78,7 +78,7 @@ class Predictor:
     def _predict(
         self, seen: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any
     ) -> tuple[np.ndarray, Any]:
-        calls, policy = self.calls, self._policy
+        calls, policy = self._calls, self._policy
         if type(seen) is tuple and len(seen) == 2 and isinstance(seen[1], dict):
             return BasePolicy.predict(policy, seen)  # type: ignore[arg-type]  # SB3 explains.
         if self._keys is not None and isinstance(seen, dict):
@@ -107,14 +107,14 @@ class Predictor:
             raise NotFinite(
                 "The action is NaN or infinite: the observation or a weight is too large."
             )
-        actions = env_actions(policy, actions)
+        actions = env_actions(policy, policy.action_space, actions)
         state = tuple(x.swapaxes(0, 1) for x in memory) if memory else state
         return actions if is_batch else actions[0, ...], state
 
     def _call(self, batch: Observation, given: Given, deterministic: bool) -> list[Any]:
         traced = self._latest = self._likeliest if deterministic else self._sample
         own = map_arrays(np.ndarray.copy, batch)  # The policy may write to it.
-        outputs = self.calls.with_noise(traced, own, self._keys, given)
+        outputs = self._calls.with_noise(traced, own, self._keys, given)
         if self._policy.training:  # A trace sets the mode only if some layer reads it.
             set_mode(self._policy, False)
         return outputs
@@ -125,7 +125,7 @@ class Predictor:
         set_mode(policy, False)
         self._likeliest.check()
         first = map_arrays(lambda part: part[:rows], batch)
-        replays = partial(self.calls.with_noise, self._likeliest.has_no_islands, first, keys, ())
+        replays = partial(self._calls.with_noise, self._likeliest.has_no_islands, first, keys, ())
         if not (is_row_wise(policy) and replays()):
             return None
         distributions = []

@@ -102,10 +102,10 @@ def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
         )
 
 
-def passed_on(variables: dict[str, Any], parent: type) -> dict[str, Any]:
-    """Of a constructor's `locals()`, its `options` and the arguments that its parent takes."""
-    taken = _arguments(parent) - {"options", "unknown"}
-    return {name: x for name, x in variables.items() if name in taken} | variables["options"]
+def passed_on(variables: dict[str, Any], *kept: str) -> dict[str, Any]:
+    """A constructor's `locals()` as arguments for its parent, but for those that it has `kept`."""
+    left_out = {"self", "__class__", "options", *kept}
+    return {name: x for name, x in variables.items() if name not in left_out} | variables["options"]
 
 
 def require_batches(model: Any) -> None:

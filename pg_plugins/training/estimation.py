@@ -39,6 +39,7 @@ class Estimation:
     ) -> None:
         self.estimator = estimator
         ignored = {*ignored, "value_network"}
+        # These only watch the estimator. `alongside` gives each the function to call.
         self._traced = Traced(tuple, [estimator], ignored=ignored, device=device, enabled=trace)
         self._plain = Traced(tuple, [], device=device, enabled=False)
         self._on_device = Traced(tuple, [], device=device, stays_on_device=True)

@@ -79,7 +79,7 @@ class Learner:
                 epochs.append([])
                 for stats in self._gradients(rollout, data, batch_size):
                     epochs[-1].append(stats)
-                    if too_far := target_kl is not None and stats["kl_approx"] > 1.5 * target_kl:
+                    if too_far := target_kl is not None and _kl_of(stats) > 1.5 * target_kl:
                         break
                     self.step.apply()
         return Statistics(epochs, too_far)
@@ -135,3 +135,9 @@ class Learner:
         if key is not None and key not in data:
             raise KeyError(f"The rollout has no {key!r}: run an estimator on it first.")
         return Rollout.of(data)
+
+
+def _kl_of(stats: Stats) -> float:
+    if "kl_approx" not in stats:
+        raise KeyError("`target_kl` needs a loss that returns 'kl_approx', as PPO's do.")
+    return stats["kl_approx"]

@@ -51,7 +51,14 @@ class Rollout:
 
     def rows(self) -> Arrays:
         """Everything that a loss may read, with the steps and the envs along one axis."""
-        return {key: flat(entry) for key, entry in self.steps().items()}
+        steps = self.steps()
+        shape = tuple(next(iter(steps.values())).shape[:2])
+        for key, entry in self.entries.items():
+            if (found := tuple(entry.shape))[:2] != shape:
+                raise ValueError(f"{key!r} has shape {found}, but [steps, envs] is {shape}.")
+            if torch.is_tensor(entry) and entry.is_cpu:
+                steps[key] = on_host(entry)
+        return {key: flat(entry) for key, entry in steps.items()}
 
     def masked_rows(self) -> Arrays:
         """:meth:`rows`, with the mask if there is one."""

@@ -108,6 +108,16 @@ def test_bad_input_is_refused():
         learner_of(loss).update(data, 1, 0)
 
 
+def test_what_is_missing_or_misshapen_is_named():
+    loss, data = problem(TRPOLoss)
+    with pytest.raises(KeyError, match="needs a loss that returns 'kl_approx'"):
+        learner_of(loss).update(data, target_kl=0.1)
+    rollout = Rollout.of(data)
+    rollout.entries["weight"] = np.ones((1, 21))
+    with pytest.raises(ValueError, match=r"'weight' has shape \(1, 21\)"):
+        learner_of(loss).update(rollout)
+
+
 def test_a_rollout_is_its_entries_end_to_end():
     rollout = Rollout({"x": np.arange(6).reshape(3, 2)}, np.arange(6).reshape(3, 2) != 4)
     assert rollout.rows()["x"].tolist() == [0, 1, 2, 3, 4, 5]

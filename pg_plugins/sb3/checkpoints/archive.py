@@ -23,7 +23,7 @@ ALWAYS_UNPACKED_BYTES = 64 << 20
 
 def write(
     data: dict[str, Any], states: dict[str, Any], variables: dict[str, Any], features: list[str]
-) -> memoryview:
+) -> bytes:
     """SB3's archive, with the format version and the features that SB3 lacks."""
     # First, so that SB3's `set_parameters` fails before it has changed any weights.
     refusal: dict[str, Any] = {FEATURES_PREFIX + ", ".join(features): {}} if features else {}
@@ -31,7 +31,7 @@ def write(
     save_to_zip_file(buffer, data, refusal | states, variables)
     with zipfile.ZipFile(buffer, "a") as archive:
         archive.writestr(VERSION_MEMBER, str(FORMAT_VERSION))
-    return buffer.getbuffer()
+    return buffer.getvalue()
 
 
 def pack(members: Mapping[str, bytes]) -> io.BytesIO:

@@ -36,7 +36,7 @@ class BufferRollout(Rollout):
         last_inputs: What the critic was given for the states after the last step.
         last_values: The values of those states.
         last_starts: The envs in which those states continue no episode.
-        squashed: The actions that the entry `"unsquashed_action"` stands for.
+        squashed: A copy of squashed actions, by which to notice that a callback has edited them.
         observed: Whether the statistics of observations have taken in this rollout.
     """
 
@@ -51,7 +51,7 @@ class BufferRollout(Rollout):
     def __post_init__(self) -> None:
         self._starts = self.buffer.episode_starts
 
-    def describes(self, buffer: RolloutBuffer) -> bool:
+    def is_current_for(self, buffer: RolloutBuffer) -> bool:
         """False once other code has refilled or replaced the buffer."""
         return buffer is self.buffer and buffer.episode_starts is self._starts
 

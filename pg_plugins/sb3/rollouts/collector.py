@@ -11,13 +11,13 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from pg_plugins.functional.errors import is_finite
 from pg_plugins.sb3.envs.batched import map_arrays
-from pg_plugins.sb3.inspection import is_passive, is_silent, is_stock, set_mode
+from pg_plugins.sb3.inspection import is_silent, is_stock, set_mode
 from pg_plugins.sb3.policies.context import MEMORY, as_states, blank_memory, is_recurrent
 from pg_plugins.sb3.policy_calls import PolicyCalls, env_actions, with_batch_axis
 from pg_plugins.sb3.rollouts import writer
 from pg_plugins.sb3.rollouts.buffer import BufferRollout
 from pg_plugins.sb3.rollouts.context_history import ContextHistory, critic_context
-from pg_plugins.sb3.rollouts.evaluation import LaterEvaluation
+from pg_plugins.sb3.rollouts.evaluation import BatchedEvaluation
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
 from pg_plugins.sb3.rollouts.time_limits import TimeLimits
 
@@ -33,9 +33,9 @@ class Collector:
     runs at each step, unless something may need the values there and then.
 
     Args:
-        callback: Is not called here. It decides how much each step must show.
+        callback: Is never called here, but any callback may change the policy.
         context: Is needed for a policy with masks or memory.
-        meddles: Whether the env runs code that may change the policy.
+        user_env: Whether the env runs code that may change the policy.
 
     Attributes:
         calls: The policy's. Replace them if the policy is replaced.
@@ -50,39 +50,44 @@ class Collector:
         horizon: FixedSteps,
         callback: BaseCallback,
         context: ContextHistory | None,
-        meddles: bool,
+        user_env: bool,
     ) -> None:
         self.calls, self._env, self.buffer, self.horizon = calls, env, buffer, horizon
-        self._context, self._meddles = context, meddles
-        self._silent, self._stock_add = is_silent(callback), is_stock(buffer, "add")
-        self._watched = not (is_passive(callback) and self._stock_add)
-        # A short rollout gains a tenth if a mode that nothing reads is left as it is.
-        is_alone = self._silent and not meddles
-        self._is_unseen = is_alone and calls.is_all_known and calls.forward.holds()
-        if not self._is_unseen:
+        self._context, self._user_env = context, user_env
+        self._has_callback = not is_silent(callback)
+        # Where no layer reads the mode and no user's code runs, skipping `policy.eval()` saves a
+        # tenth of a short rollout.
+        may_change = self._has_callback or user_env or not calls.is_all_known
+        self._is_unchanged = not may_change and calls.forward.holds()
+        if not self._is_unchanged:
             set_mode(calls.policy, False)
         buffer.reset()
         self.path: str | None = None  # where the rollout stays, if its env is on an accelerator
         self._limits, self.latest = TimeLimits(), dict[str, Any]()
         self._unsquashed: list[np.ndarray] = []  # each step's actions before squashing, if any
-        self._later: LaterEvaluation | None = None
+        self._later: BatchedEvaluation | None = None
 
     @property
     def status(self) -> dict[str, str]:
         return ({"rollout": self.path} if self.path else {}) | {"act": self.calls.latest.status}
 
-    def start(self, position: Position, timestep: int) -> Position:
-        """Returns the position for the first step. Errors count their steps from `timestep`."""
+    def start(self, position: Position, timestep: int, is_passive: bool) -> Position:
+        """Returns the position for the first step. Errors count their steps from `timestep`.
+
+        A callback that `is_passive` neither changes the policy nor reads its values.
+        """
+        self._stock_add = is_stock(self.buffer, "add")
+        self._shows_values = not (is_passive and self._stock_add)
         observation, starts, memory = position
         policy, n_envs = self.calls.policy, self._env.num_envs
         self._first_timestep = self._timestep = timestep
-        if not self._is_unseen:
+        if not self._is_unchanged:
             self.calls.check()
         observation = writer.finite_copy(observation, None, self._timestep)
         if self._stock_add and not self.horizon.varies:
             masks = self._context and self._context.masks
-            self._later = LaterEvaluation.if_possible(
-                self.calls, self.buffer, observation, masks, self._meddles
+            self._later = BatchedEvaluation.if_possible(
+                self.calls, self.buffer, observation, masks, self._user_env
             )
         if not is_recurrent(policy):
             memory = []
@@ -90,9 +95,11 @@ class Collector:
             memory = [blank_memory(policy, n_envs)[key].cpu().numpy() for key in MEMORY]
         return observation, starts, memory
 
-    def step(self, observation: Any, starts: np.ndarray, memory: Memory) -> tuple[int, Any, Any]:
-        """Act and step the env. Returns how many steps count, their infos, and the done flags."""
-        calls, later, watched, latest = self.calls, self._later, self._watched, self.latest
+    def step(
+        self, observation: Any, starts: np.ndarray, memory: Memory, space: Any
+    ) -> tuple[int, Any, Any]:
+        """Act in the action `space`. Returns how many steps count, their infos and done flags."""
+        calls, later, watched, latest = self.calls, self._later, self._shows_values, self.latest
         if watched:
             calls.check()
             latest["obs_tensor"] = obs_as_tensor(observation, self.buffer.device)
@@ -107,8 +114,8 @@ class Collector:
         if watched:
             self._show_tensors(starts)
         latest["actions"] = actions
-        latest["clipped_actions"] = clipped = env_actions(calls.policy, actions)
-        if later and later.takes_notes:
+        latest["clipped_actions"] = clipped = env_actions(calls.policy, space, actions)
+        if later and later.copies_inputs:
             later.note(actions, context)
 
         outcome = _, _, dones, infos = self._env.step(clipped)
@@ -120,11 +127,11 @@ class Collector:
     def store(self, observation: Any, starts: np.ndarray, gamma: float | None) -> Position:
         """Write the latest step, which began at `observation`. Returns the position after it.
 
-        A time limit is bootstrapped with `gamma`. With None, its value is left waiting.
+        A time limit is bootstrapped with `gamma`. With None, its value is kept to be added later.
         """
         latest, buffer = self.latest, self.buffer
         actions, rewards, dones = latest["actions"], latest["rewards"], latest["dones"]
-        if self._meddles and not self._watched:
+        if self._user_env and not self._shows_values:
             self._notice_changes(observation)
         flags = dones.tolist()
         if True in flags:
@@ -147,7 +154,7 @@ class Collector:
     def finish(self, observation: Any, starts: np.ndarray, memory: Memory) -> BufferRollout:
         """The rollout, with all of its values. Raises `NotFinite` if it is unfit to learn from."""
         calls, buffer = self.calls, self.buffer
-        if self._watched:
+        if self._shows_values:
             calls.check()
         rollout = BufferRollout({}, self.horizon.finish(buffer), buffer=buffer)
         rollout.time_limits, rollout.last_starts = self._limits, starts
@@ -159,14 +166,14 @@ class Collector:
             rollout.entries["unsquashed_action"] = np.stack(self._unsquashed)
             rollout.squashed = buffer.actions.copy()
         if self._later:
-            self._later.fill(self._unsquashed, has_values=self._watched)
+            self._later.fill(self._unsquashed, has_values=self._shows_values)
         writer.require_finite(buffer, self._first_timestep)
         return rollout
 
     def final_variables(self) -> dict[str, Any]:
         """`latest`, as it is at the end of Stable-Baselines3's rollout."""
         buffer, latest, device = self.buffer, self.latest, self.buffer.device
-        if not self._watched:  # Copies, since views would keep this rollout beside the next.
+        if not self._shows_values:  # Copies, since views would keep this rollout beside the next.
             seen = map_arrays(
                 lambda rows, like: rows[buffer.pos - 1].reshape(like.shape).copy(),
                 *(buffer.observations, latest["new_obs"]),

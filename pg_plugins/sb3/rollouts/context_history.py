@@ -45,7 +45,7 @@ class ContextHistory:
 
     def finish(self, buffer: RolloutBuffer) -> None:
         """Leave every step's context in the buffer, under sb3-contrib's names and in its layout."""
-        columns = list(zip(*self._history, strict=True))
+        columns, self._history = list(zip(*self._history, strict=True)), []
         if self.masks is not None:
             vars(buffer)["action_masks"] = np.array(columns.pop())
         for name, column in zip(MEMORY, columns, strict=False):

@@ -26,7 +26,7 @@ class DeviceCollector(Collector):
 
     calls: DeviceCalls
 
-    def start(self, position: Position, timestep: int) -> Position:
+    def start(self, position: Position, timestep: int, is_passive: bool) -> Position:
         self.calls.check()
         self._env, self._first_timestep = self._env.unwrapped, timestep
         self._device, self._space = self.calls.policy.device, self.calls.policy.action_space
@@ -55,12 +55,12 @@ class DeviceCollector(Collector):
         self._store_observation([("final", key) for key in self._keys], final)
         self._observation = _channels_first(step.observation, *both)
         self._infos.append(step.info)
-        is_due = not (self._silent and self.horizon.wants(len(self._infos)))
+        is_due = self._has_callback or not self.horizon.wants(len(self._infos))
         count, ended = self._catch_up() if is_due else (0, [])
         return count, ended, np.ones(len(ended), dtype=bool)
 
     def store(self, *_: Any) -> Position:
-        """With no observation, which is when the host has no finite one, `learn` resets the env."""
+        """An observation that is not fetched or not finite is None, which makes `learn` reset."""
         arrays = on_host(self._observation) if self.buffer.pos == len(self._infos) else None
         is_usable = arrays is not None and all(map(is_finite, self.calls.parts(arrays)))
         return arrays if is_usable else None, self._starts, []

@@ -14,28 +14,28 @@ _MAX_ENVS = 32  # With more, a step is a large enough batch by itself.
 _PLAIN_FLOATS = (np.float32, np.float64)
 
 
-class LaterEvaluation:
+class BatchedEvaluation:
     """Only for a policy of library code, whose rows do not depend on each other.
 
     Args:
         masks: Like those of each step, if the policy takes any.
-        meddles: Whether the env may change the policy or the actions, so that copies are needed.
+        user_env: Whether the env may change the policy or the actions, so that copies are needed.
     """
 
     def __init__(
-        self, calls: PolicyCalls, buffer: RolloutBuffer, masks: Any, meddles: bool
+        self, calls: PolicyCalls, buffer: RolloutBuffer, masks: Any, user_env: bool
     ) -> None:
         self._calls, self._buffer = calls, buffer
         # An env may edit the actions that it is given, and the buffer gets them afterwards.
-        self._actions = np.zeros_like(buffer.actions) if meddles else buffer.actions
-        self.takes_notes = meddles or masks is not None
+        self._actions = np.zeros_like(buffer.actions) if user_env else buffer.actions
+        self.copies_inputs = user_env or masks is not None
         self._masks = [] if masks is None else [np.ones((len(buffer.actions), *masks.shape), bool)]
-        self._weights = calls.weight_bytes if meddles else []
+        self._weights = calls.weight_bytes if user_env else []
         self._weights_at_start = list(map(bytearray, self._weights))
 
     @classmethod
     def if_possible(
-        cls, calls: PolicyCalls, buffer: RolloutBuffer, observation: Any, masks: Any, meddles: bool
+        cls, calls: PolicyCalls, buffer: RolloutBuffer, observation: Any, masks: Any, user_env: bool
     ) -> Self | None:
         """None if it would be no quicker, or if anything could tell the difference."""
         if not (buffer.n_envs <= _MAX_ENVS and calls.row_wise and calls.is_small):
@@ -44,7 +44,7 @@ class LaterEvaluation:
         exact = buffer.actions.dtype in _PLAIN_FLOATS or type(buffer.action_space) is not spaces.Box
         for stored, seen in zip(*map(calls.parts, (buffer.observations, observation)), strict=True):
             exact &= stored.dtype in (seen.dtype, *_PLAIN_FLOATS)
-        later = cls(calls, buffer, masks, meddles)
+        later = cls(calls, buffer, masks, user_env)
         return later if exact and later._can_evaluate() else None
 
     def note(self, actions: np.ndarray, masks: Sequence[np.ndarray]) -> None:

@@ -128,7 +128,7 @@ def test_an_attribute_that_cannot_load_is_left_out(model, name, make):
         loaded = reloaded(model, env=model.env)
     assert name not in vars(loaded)
     assert_same(predictions(loaded), predictions(model))
-    assert_same(loaded._generators.to_save(None), model._generators.to_save(None))
+    assert_same(loaded._own_generators.states, model._own_generators.states)
 
 
 def test_a_long_history_loads_whole(model, monkeypatch):

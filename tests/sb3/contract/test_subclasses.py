@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from tests.sb3.contract.twins import ROLLOUT, STOCK, assert_traced, same_weights, tiny
+from pg_plugins import PPO
+from pg_plugins.sb3.base import Algorithm
+from tests.sb3.contract.twins import ROLLOUT, STOCK, Hooks, assert_traced, same_weights, tiny
 
 
 @pytest.mark.parametrize("cls", STOCK)
@@ -103,3 +106,49 @@ class Flipping(RolloutBuffer):
 def test_custom_buffers(buffer):
     ours, _ = same_weights(lambda cls: tiny(cls, rollout_buffer_class=buffer).learn(2 * ROLLOUT))
     assert ours.fast_path["act"] == ours.fast_path["gradient"] == "traced"
+
+
+class ShortSighted(RolloutBuffer):
+    def __init__(self, *args, gamma, **kwargs):
+        super().__init__(*args, gamma=0.5, **kwargs)
+
+
+def test_a_buffers_own_gamma_counts():
+    same_weights(lambda cls: tiny(cls, rollout_buffer_class=ShortSighted).learn(2 * ROLLOUT))
+
+
+def test_a_later_base_class_sets_up_too():
+    class Later(OnPolicyAlgorithm):
+        def _setup_model(self):
+            super()._setup_model()
+            self.was_set_up = True
+
+    assert tiny(type("Both", (PPO, Later), {})).was_set_up
+
+
+def test_arguments_pass_through_a_wrapped_constructor(monkeypatch):
+    construct = Algorithm.__init__
+    monkeypatch.setattr(Algorithm, "__init__", lambda *args, **kwargs: construct(*args, **kwargs))
+    assert tiny(PPO, gamma=0.5).gamma == 0.5
+
+
+def test_actions_are_clipped_to_the_models_space():
+    def script(cls):
+        model = tiny(cls)
+        model.action_space = Box(-0.1, 0.1, (1,))
+        return model.learn(2 * ROLLOUT)
+
+    same_weights(script)
+
+
+def test_an_add_that_is_patched_at_the_rollouts_start_runs():
+    def script(cls):
+        model = tiny(cls)
+        buffer, add = model.rollout_buffer, model.rollout_buffer.add
+
+        def patch(_):
+            buffer.add = lambda obs, action, reward, *rest: add(obs, action, -reward, *rest)
+
+        return model.learn(2 * ROLLOUT, Hooks(start=patch))
+
+    same_weights(script)

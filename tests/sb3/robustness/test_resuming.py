@@ -146,10 +146,8 @@ def test_a_model_without_a_seed_draws_from_the_global_generators_after_loading(n
 
 def test_states_that_a_file_holds_for_a_model_without_a_seed_are_ignored():
     model = tiny("A2C", seed=None)
-    model._generators.adopt_global_states()
-    states = model._generators.to_save(seed=None)
-    del states["seeded"]  # This is how such files look.
-    model._generators.to_save = lambda seed: states
+    model._own_generators.adopt_global_states(seed=None)
+    del model._own_generators.states["seeded"]  # This is how such files look.
     loaded, before = Snapshot(model).load(), torch.get_rng_state()
     loaded.learn(ROLLOUT)
     assert not torch.equal(torch.get_rng_state(), before)

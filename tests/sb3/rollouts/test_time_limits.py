@@ -32,7 +32,7 @@ def trained(algorithm=PPO, **settings):
 @pytest.mark.parametrize("estimator", [None, type("Own", (GAE,), {})])
 def test_the_target_has_the_cut_states_value_once(estimator, recompute):
     buffer = trained(n_steps=64, advantage_class=estimator, recompute_advantages=recompute)
-    np.testing.assert_allclose(buffer.returns, 1 + GAMMA * VALUE)
+    np.testing.assert_allclose([buffer.returns, buffer.rewards], 1 + GAMMA * VALUE)
 
 
 def test_the_estimators_own_gamma_discounts_it():
