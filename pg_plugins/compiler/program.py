@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from pg_plugins.compiler import launches, passes
 from pg_plugins.compiler.ir import Step, storage, storages, tensors_in, view_of
+
+_FEW_NUMBERS = 256
 
 
 class Program:
@@ -58,11 +61,16 @@ class Program:
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
         self._actions = [launches.bind(step, memory) for step in first + second]
         self._calls = launches.link(self._actions)
+        draws = takewhile(lambda step: step.kind == "call" and not step.args, first)
+        self._noise = [memory(step.outs[0]) for step in draws]
+        self._draws_only_at_start = not any(step.has_effect for step in first[len(self._noise) :] if step.kind == 'call')
+        self._after_draws = self._calls[len(self._noise) :]
+        self._drawn: list[list[tuple[np.ndarray, np.ndarray]]] = []  # The next run's are last.
         self._second_stage = launches.link(self._actions[len(first) :])
         self._last_input = memory(inputs[-1]) if staged else np.empty(0)
         self.results = list(map(memory, tensors_in(outputs)))
         self._outputs = [
-            memory(output).copy if isinstance(output, Tensor) else partial(_same, output)
+            memory(output).copy if isinstance(output, Tensor) else repeat(output).__next__
             for output in outputs
         ]
         self.nbytes = sum(sizes.values())
@@ -72,9 +80,27 @@ class Program:
         return bool(self.inputs or self._calls or self._outputs)
 
     def run(self) -> list[Any]:
-        for call in self._calls:
+        calls = self._calls
+        if self._drawn:
+            calls = self._after_draws
+            for buffer, numbers in self._drawn.pop():
+                buffer[...] = numbers
+        for call in calls:
             call()
         return [output() for output in self._outputs]
+
+    def draw_ahead(self, runs: int) -> None:
+        """Draw the random numbers of the next `runs` runs now, in place of any that are left.
+
+        A draw takes four times as long between other work, when the CPU has forgotten its code.
+        """
+        draws, noise, self._drawn = self._calls[: len(self._noise)], self._noise, []
+        if self._draws_only_at_start and 0 < sum(x.size for x in noise) <= _FEW_NUMBERS:
+            for _ in range(runs):
+                for draw in draws:
+                    draw()
+                self._drawn.append([(buffer, buffer.copy()) for buffer in noise])
+            self._drawn.reverse()
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         for position, buffer in self.inputs:
@@ -105,7 +131,3 @@ def _run(buffer: np.ndarray, calls: list[Any], outputs: list[Any], given: np.nda
     for call in calls:
         call()
     return [output() for output in outputs]
-
-
-def _same(value: Any) -> Any:
-    return value

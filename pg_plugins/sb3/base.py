@@ -603,7 +603,7 @@ class Algorithm(OnPolicyAlgorithm):
         return self._rollout_collector
 
     def _take_steps(self, collector: Collector, callback: BaseCallback, variables: Any) -> bool:
-        policy, buffer, silent, n_steps = self.policy, collector.buffer, is_silent(callback), 0
+        policy, buffer, silent = self.policy, collector.buffer, is_silent(callback)
         # Rewards are normalised at the end, and a time limit's value is on the scale of the result.
         advantages = self._current_advantages()
         bootstraps = advantages.takes_bootstrapped_rewards(buffer) and not self.normalize_rewards
@@ -611,10 +611,14 @@ class Algorithm(OnPolicyAlgorithm):
         position = self._last_obs, self._last_episode_starts, self._memory
         position = collector.start(position, self.num_timesteps, is_passive(callback))
         self._last_obs, self._last_episode_starts, self._memory = position
-        while collector.horizon.wants(n_steps):
+
+        def gamma() -> float | None:
+            return self.advantage_kwargs.get("gamma", self.gamma) if bootstraps else None
+
+        for n_steps in collector.horizon:
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 collector.calls.reset_noise(buffer.n_envs)
-            count, infos, dones = collector.step(*position, self.action_space)
+            count, infos, dones = collector.step(position, self.action_space)
             self.num_timesteps += count
             if not silent:
                 callback.update_locals(variables | collector.latest | {"n_steps": n_steps})
@@ -625,10 +629,8 @@ class Algorithm(OnPolicyAlgorithm):
                     self._last_obs, self._last_episode_starts, self._memory = collector.stop()
                     return False
             self._update_info_buffer(infos, dones)
-            n_steps += 1
             if not silent or self.policy is not policy:
                 collector.calls = self._policy_calls()
-            gamma = self.advantage_kwargs.get("gamma", self.gamma) if bootstraps else None
             position = collector.store(self._last_obs, self._last_episode_starts, gamma)
             self._last_obs, self._last_episode_starts, self._memory = position
         return True

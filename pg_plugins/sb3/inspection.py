@@ -62,10 +62,13 @@ def is_our_own(module: nn.Module) -> bool:
 
 
 def runs_foreign_code(env: VecEnv) -> bool:
-    """Whether a step may run code from outside the libraries in this process."""
+    """Whether a step may run code from outside the libraries in this process.
+
+    A TorchRL env counts too, since it may hold any module, and draws from torch's generator.
+    """
     layers: list[Any] = [env]
     for layer in layers:
-        if foreign_methods(layer):
+        if isinstance(layer, nn.Module) or foreign_methods(layer):
             return True
         inner = vars(layer)
         layers += [inner[name] for name in ("venv", "env") if name in inner]

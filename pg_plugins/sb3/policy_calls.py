@@ -100,7 +100,14 @@ class PolicyCalls:
             self.forward if watched else self._unseen if with_values else self._act
         )
         with self.lock:
+            if self._takes_one_array:
+                return traced.unchecked(observation)  # type: ignore[arg-type]
             return self.with_noise(traced.unchecked, observation, self._keys, given)
+
+    def draw_ahead(self, steps: int) -> None:
+        """For so many calls of `act` without values. See `Traced.draw_ahead`."""
+        with self.lock:
+            self._act.draw_ahead(steps)
 
     @torch.no_grad()
     def reset_noise(self, n_envs: int) -> None:
@@ -140,6 +147,8 @@ class PolicyCalls:
 
     def _inspect(self) -> None:
         self.squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
+        has_noise = "exploration_mat" in vars(self.policy.action_dist)
+        self._takes_one_array = not (self._keys or self.context_keys or has_noise)
         self.evaluable: dict[Any, bool] = {}  # what `can_evaluate` has said of each size of rollout
         for name in ("row_wise", "is_small", "weight_bytes", "_size"):
             vars(self).pop(name, None)

@@ -72,6 +72,7 @@ class Watched:
         self.guard, self.replays = None, 0
         for cache in self.caches:
             cache.clear()
+            cache.whole = None
 
 
 class PlanCache(dict[Hashable, ReplayPlan]):
@@ -81,6 +82,7 @@ class PlanCache(dict[Hashable, ReplayPlan]):
         self._watched, self.options = watched, options
         self._backoffs: dict[Hashable, Backoff] = defaultdict(Backoff)
         self.latest: ReplayPlan | str = "it has not run yet"  # A string says why it ran eagerly.
+        self.whole: ReplayPlan | None = None  # The latest plan that has no islands.
         watched.caches.append(self)
 
     @property
@@ -111,11 +113,14 @@ class PlanCache(dict[Hashable, ReplayPlan]):
     def record(self, key: Hashable, state: CallState, options: Options) -> ReplayPlan:
         """Makes a plan, in the course of which all but its last stage run."""
         self._require_worth_trying(key)
+        given = [*state.arrays]
         try:
             plan = self[key] = self._record(state, options)
         except Untraceable as failure:
             self._backoffs[key].fail(str(failure))
             raise
+        buffers = dict(plan.last.program.inputs)
+        plan.inputs = [(n, x.shape, x.dtype, buffers.get(n)) for n, x in enumerate(given)]
         return plan
 
     def note_deviation(self, key: Hashable, reason: str) -> None:
@@ -125,6 +130,7 @@ class PlanCache(dict[Hashable, ReplayPlan]):
         plan.misses += 1
         if plan.misses >= MAX_MISSES:
             del self[key]
+            self.whole = None
             if plan.island_steps and plan.island_steps[0].stage.calls >= PAYBACK_CALLS:
                 self._backoffs.pop(key, None)
             self._backoffs[key].fail(reason)

@@ -33,6 +33,20 @@ class ReplayPlan:
     scratch: Slots
     names: list[str]  # Descriptions of the foreign code that runs.
     misses: int = 0  # How many replays in a row have deviated.
+    # For each input: its position, its shape and dtype, and where the last stage wants it.
+    inputs: Sequence[tuple[int, Any, Any, np.ndarray | None]] = ()
+
+    def take(self, arrays: Sequence[np.ndarray]) -> bool:
+        """Gives the last stage these inputs, if they fit. It is quicker than finding their plan."""
+        if len(arrays) != len(self.inputs):
+            return False
+        for position, shape, dtype, buffer in self.inputs:
+            array = arrays[position]
+            if array.shape != shape or (array.dtype is not dtype and array.dtype != dtype):
+                return False
+            if buffer is not None:
+                buffer[...] = array
+        return True
 
     @property
     def nbytes(self) -> int:

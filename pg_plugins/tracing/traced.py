@@ -124,20 +124,29 @@ class Traced:
 
     def unchecked(self, *arrays: np.ndarray) -> list[Any]:
         """A call that skips `check`, for loops in which no other code can run."""
-        key, plans = tuple(map(_layout, arrays)), self._plans
-        plan = plans.get(key)
-        if plan is None or plan.island_steps:
-            return self._with_real_code(key, plan, arrays)
-        program = plan.last.program
-        for position, buffer in program.inputs:
-            buffer[...] = arrays[position]
+        plans = self._plans
+        plan = plans.whole
+        if not (plan and plan.take(arrays)):
+            plan = plans.get(key := tuple(map(_layout, arrays)))
+            if plan is None or plan.island_steps:
+                return self._with_real_code(key, plan, arrays)
+            plans.whole = plan
+            plan.take(arrays)
         self._watched.replays += 1
-        plans.latest = plan
+        plans.latest, last = plan, plan.last
         try:
-            outputs = program.run()
+            outputs = last.program.run()
         except Deviation as deviation:
             return self._eagerly(self._begin(arrays), str(deviation))
-        return outputs if len(outputs) == plan.last.count else plan.last.finish(outputs)
+        return outputs if len(outputs) == last.count else last.finish(outputs)
+
+    def draw_ahead(self, calls: int) -> None:
+        """Draw the random numbers of so many calls like the latest, if it was all replayed.
+
+        The numbers are the same only if nothing else draws from torch's generator meanwhile.
+        """
+        for plan in self._plans.values():
+            plan.last.program.draw_ahead(calls if plan is self._plans.whole else 0)
 
     def over_rows(self, *arrays: np.ndarray) -> Callable[[np.ndarray], list[Any]]:
         """`unchecked`, as a function of which rows of `arrays` to use. Unread arrays are free."""

@@ -71,20 +71,25 @@ class Learner:
                 go on with, such as one with new advantages.
         """
         rollout, epochs = self._checked(rollout, n_epochs, batch_size), list[list[Stats]]()
-        data, too_far = self._rows(rollout), False
+        too_far = False
         with self.step.updating(batch_size or rollout.size, may_stop=target_kl is not None):
+            data = self._rows(rollout)
+            gradient_of = self.step.over_rows(data)
             while len(epochs) < n_epochs and not too_far:
                 if epochs and (renewed := between_epochs()) is not None:
                     data = self._rows(rollout := Rollout.of(renewed))
+                    gradient_of = self.step.over_rows(data)
                 epochs.append([])
-                for stats in self._gradients(rollout, data, batch_size):
+                for stats in self._gradients(rollout, data, gradient_of, batch_size):
                     epochs[-1].append(stats)
                     if too_far := target_kl is not None and _kl_of(stats) > 1.5 * target_kl:
                         break
                     self.step.apply()
         return Statistics(epochs, too_far)
 
-    def _gradients(self, rollout: Rollout, data: Arrays, batch_size: int | None) -> Iterator[Stats]:
+    def _gradients(
+        self, rollout: Rollout, data: Arrays, gradient_of: Callable[..., Stats], batch_size: int | None
+    ) -> Iterator[Stats]:
         """Computes the gradient of each minibatch of one epoch, and yields its numbers."""
         step = self.step
         if (batches := rollout.own_minibatches(batch_size)) is not None:
@@ -96,7 +101,6 @@ class Learner:
         if batch_size is None and rollout.mask is None and rollout.is_private and not is_large:
             yield step.gradient(data)
             return
-        gradient_of = step.over_rows(data)
         for start in range(0, len(rows), size or 1):
             batch = rows[start : start + size]
             if is_large and (pieces := self._split(rollout, data, batch)):

@@ -3,8 +3,7 @@
 import copy
 from collections import OrderedDict
 from copy import deepcopy
-from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,7 @@ def _reduce(venv: Any, protocol: Any) -> tuple[Any, ...]:
 
 
 def _is_ours(value: Any) -> bool:
-    return type(value) is partial and value.func in (_step_wait, _reduce)
+    return type(value) is MethodType and value.__func__ in (_step_wait, _reduce)
 
 
 def _rebuild(make: Any, arguments: Any) -> VecEnv:
@@ -78,7 +77,8 @@ def _rebuild(make: Any, arguments: Any) -> VecEnv:
 
 
 def _install(venv: DummyVecEnv) -> None:
-    vars(venv).update(step_wait=partial(_step_wait, venv), __reduce_ex__=partial(_reduce, venv))
+    state = vars(venv)
+    state.update(step_wait=MethodType(_step_wait, venv), __reduce_ex__=MethodType(_reduce, venv))
 
 
 def _step_wait(venv: Any) -> VecEnvStepReturn:
@@ -92,7 +92,7 @@ def _step_wait(venv: Any) -> VecEnvStepReturn:
         or imported["deepcopy"] is not _DEEPCOPY
         or "_save_obs" in state
         or "_obs_from_buf" in state
-        or getattr(venv.step_wait, "func", None) is not _step_wait
+        or getattr(venv.step_wait, "__func__", None) is not _step_wait
     ):
         _protect_each(venv)
         return kind.step_wait(venv)
@@ -109,7 +109,9 @@ def _step_wait(venv: Any) -> VecEnvStepReturn:
             venv._save_obs(index, observation)
         else:
             array[index] = observation
-        is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
+        is_flat = type(info) is dict and (
+            len(info) == 1 or _IMMUTABLE.issuperset(map(type, info.values()))
+        )
         infos.append(info.copy() if is_flat else deepcopy(info))
     return (
         _observations(venv) if array is None else array.copy(),

@@ -1,10 +1,11 @@
 """Acts, steps the env and fills the buffer, as Stable-Baselines3's `collect_rollouts` does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
@@ -24,13 +25,16 @@ from pg_plugins.sb3.rollouts.time_limits import TimeLimits
 Memory = Sequence[np.ndarray]  # a recurrent policy's states; any other policy has none
 # Where the envs are: their observation, which of them are at an episode's start, and the memory.
 Position = tuple[Any, np.ndarray, Memory]
+# Gives the discount for a time limit's value, or None if that value is to be added later.
+Discount = Callable[[], float | None]
 
 
 class Collector:
     """Collects one rollout: call `start`, then `step` and `store` for each step, then `finish`.
 
     A callback runs between `step` and `store`, and may edit what `latest` shows it. Only the actor
-    runs at each step, unless something may need the values there and then.
+    runs at each step, unless something may need the values there and then. On a small env, each
+    further function that a step calls costs a few percent, so `step` and `store` call few.
 
     Args:
         callback: Is never called here, but any callback may change the policy.
@@ -66,6 +70,8 @@ class Collector:
         self._limits, self.latest = TimeLimits(), dict[str, Any]()
         self._unsquashed: list[np.ndarray] = []  # each step's actions before squashing, if any
         self._later: BatchedEvaluation | None = None
+        self._evaluation: Sequence[Any] = ()  # the latest values and log-probabilities, if known
+        self._memory: Memory = ()
 
     @property
     def status(self) -> dict[str, str]:
@@ -89,73 +95,75 @@ class Collector:
             self._later = BatchedEvaluation.if_possible(
                 self.calls, self.buffer, observation, masks, self._user_env
             )
+        # If no code can see the rollout half done, its draws and its writing are done in bulk.
+        is_unseen = self._later and not (self._has_callback or self._user_env)
+        self._unwritten: list[writer.Step] | None = [] if is_unseen else None
+        self.calls.draw_ahead(self.horizon.n_steps if is_unseen and not self._context else 0)
         if not is_recurrent(policy):
             memory = []
         elif not memory or len(memory[0]) != n_envs:
             memory = [blank_memory(policy, n_envs)[key].cpu().numpy() for key in MEMORY]
         return observation, starts, memory
 
-    def step(
-        self, observation: Any, starts: np.ndarray, memory: Memory, space: Any
-    ) -> tuple[int, Any, Any]:
+    def step(self, position: Position, space: Any) -> tuple[int, Any, Any]:
         """Act in the action `space`. Returns how many steps count, their infos and done flags."""
-        calls, later, watched, latest = self.calls, self._later, self._shows_values, self.latest
+        observation, starts, memory = position
+        calls, later, watched = self.calls, self._later, self._shows_values
         if watched:
             calls.check()
-            latest["obs_tensor"] = obs_as_tensor(observation, self.buffer.device)
+            self.latest["obs_tensor"] = obs_as_tensor(observation, self.buffer.device)
         context = self._context.step(memory, starts) if self._context else ()
-        with_values = watched or not later
-        actions, unsquashed, *outputs = calls.act(observation, context, with_values, watched)
-        self._evaluation, self._memory = outputs[:2], outputs[2:]
-        if unsquashed is not None:
-            self._unsquashed.append(unsquashed)
-        if self._context:
-            latest["action_masks"] = self._context.masks
-        if watched:
-            self._show_tensors(starts)
-        latest["actions"] = actions
-        latest["clipped_actions"] = clipped = env_actions(calls.policy, space, actions)
+        outputs = calls.act(observation, context, watched or not later, watched)
+        actions = self._actions = outputs[0]
+        if calls.squashes:
+            self._unsquashed.append(outputs[1])
+        if watched or not later:
+            self._evaluation, self._memory = outputs[2:4], outputs[4:]
+        clipped = env_actions(calls.policy, space, actions) if isinstance(space, Box) else actions
         if later and later.copies_inputs:
             later.note(actions, context)
 
-        outcome = _, _, dones, infos = self._env.step(clipped)
-        latest["new_obs"], latest["rewards"], latest["dones"], latest["infos"] = outcome
-        count, infos = self.horizon.count(dones, infos)
+        _, _, dones, infos = self._outcome = self._env.step(clipped)
+        if self._has_callback or watched:
+            self._show(clipped, starts)
+        count = len(dones)
+        if not self.horizon.counts_all:
+            count, infos = self.horizon.count(dones, infos)
         self._timestep += count
         return count, infos, dones
 
-    def store(self, observation: Any, starts: np.ndarray, gamma: float | None) -> Position:
-        """Write the latest step, which began at `observation`. Returns the position after it.
-
-        A time limit is bootstrapped with `gamma`. With None, its value is kept to be added later.
-        """
-        latest, buffer = self.latest, self.buffer
-        actions, rewards, dones = latest["actions"], latest["rewards"], latest["dones"]
+    def store(self, observation: Any, starts: np.ndarray, gamma: Discount) -> Position:
+        """Write the latest step, which began at `observation`. Returns the position after it."""
+        buffer, actions = self.buffer, self._actions
+        following, rewards, dones, _ = self._outcome
         if self._user_env and not self._shows_values:
             self._notice_changes(observation)
-        flags = dones.tolist()
-        if True in flags:
-            self._value_time_limits(dones, latest["infos"])
-            if gamma is not None:
-                self._limits.add_to(rewards, gamma)
-        latest["idx"], latest["done"] = len(flags) - 1, flags[-1]  # SB3's loop leaves these.
-        if self._stock_add:
+        if True in dones.tolist():
+            self._value_time_limits(gamma)
+        if self._unwritten is not None:
+            self._unwritten.append((observation, actions, rewards, starts))
+            buffer.pos += 1
+        elif self._stock_add:
             writer.write_step(buffer, observation, actions, rewards, starts, self._evaluation)
         else:
             context = self._context.for_buffer(buffer) if self._context else {}
             buffer.add(observation, _column(actions), rewards, starts, *self._evaluation, **context)
-        following = writer.finite_copy(latest["new_obs"], actions, self._timestep)
-        return following, self.horizon.starts(dones), self._memory
+        following = writer.finite_copy(following, actions, self._timestep)
+        starts = dones.copy() if self.horizon.counts_all else self.horizon.starts(dones)
+        return following, starts, self._memory
 
     def stop(self) -> Position:
         """The position after the latest step, if the rollout ends without storing it."""
-        return self.latest["new_obs"], self.horizon.starts(self.latest["dones"]), self._memory
+        following, _, dones, _ = self._outcome
+        return following, self.horizon.starts(dones), self._memory
 
     def finish(self, observation: Any, starts: np.ndarray, memory: Memory) -> BufferRollout:
         """The rollout, with all of its values. Raises `NotFinite` if it is unfit to learn from."""
         calls, buffer = self.calls, self.buffer
         if self._shows_values:
             calls.check()
+        if self._unwritten:
+            writer.write_steps(buffer, self._unwritten)
         rollout = BufferRollout({}, self.horizon.finish(buffer), buffer=buffer)
         rollout.time_limits, rollout.last_starts = self._limits, starts
         rollout.last_inputs = [*calls.parts(observation), *critic_context(memory, starts)]
@@ -182,10 +190,19 @@ class Collector:
             latest["log_probs"] = torch.tensor(buffer.log_probs[buffer.pos - 1], device=device)
         values = torch.as_tensor(self._last_values[:, None], device=device)
         actions = _column(latest["actions"])
-        return latest | {"values": values, "actions": actions, "n_steps": buffer.pos}
+        last_env = {"idx": buffer.n_envs - 1, "done": latest["dones"][-1]}
+        return latest | last_env | {"values": values, "actions": actions, "n_steps": buffer.pos}
 
-    def _show_tensors(self, starts: np.ndarray) -> None:
+    def _show(self, clipped: np.ndarray, starts: np.ndarray) -> None:
         latest, device = self.latest, self.buffer.device
+        latest["actions"], latest["clipped_actions"] = self._actions, clipped
+        latest["new_obs"], latest["rewards"], latest["dones"], latest["infos"] = self._outcome
+        if self.buffer.pos:  # SB3's loop over the envs has left these, a step ago.
+            latest["idx"], latest["done"] = len(starts) - 1, bool(starts[-1])
+        if self._context:
+            latest["action_masks"] = self._context.masks
+        if not self._shows_values:
+            return
         self._evaluation = [torch.as_tensor(array, device=device) for array in self._evaluation]
         latest["values"], latest["log_probs"] = self._evaluation
         if self._memory:
@@ -201,9 +218,10 @@ class Collector:
         if not self._later:
             self.calls.check()
 
-    def _value_time_limits(self, dones: np.ndarray, infos: Sequence[Any]) -> None:
+    def _value_time_limits(self, gamma: Discount) -> None:
+        _, rewards, dones, infos = self._outcome
         calls, limits = self.calls, self._limits
-        for env in np.flatnonzero(dones).tolist():
+        for env in dones.nonzero()[0].tolist():
             final = infos[env].get("terminal_observation")
             if final is None or not infos[env].get("TimeLimit.truncated", False):
                 continue
@@ -215,6 +233,8 @@ class Collector:
             place = self.buffer.pos, env
             limits.inputs[place] = [*parts, *critic_context(memory, np.zeros(1))]
             limits.waiting[place] = calls.values(*limits.inputs[place])[0]
+        if limits.waiting and (discount := gamma()) is not None:
+            limits.add_to(rewards, discount)
 
 
 def _column(actions: np.ndarray) -> np.ndarray:

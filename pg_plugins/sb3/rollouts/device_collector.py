@@ -38,7 +38,7 @@ class DeviceCollector(Collector):
         self._infos: list[dict[str, Any]] = []  # one for each step so far
         return position
 
-    def step(self, *position: Any) -> tuple[int, Any, Any]:
+    def step(self, position: Position, space: Any) -> tuple[int, Any, Any]:
         """Returns what the host has newly learned: a count of steps, and the episodes ended."""
         actions, unsquashed, values, log_probs = self.calls.act_on_device(self._observation)
         self._store_observation(self._keys, self._observation)
@@ -55,7 +55,7 @@ class DeviceCollector(Collector):
         self._store_observation([("final", key) for key in self._keys], final)
         self._observation = _channels_first(step.observation, *both)
         self._infos.append(step.info)
-        is_due = self._has_callback or not self.horizon.wants(len(self._infos))
+        is_due = self._has_callback or len(self._infos) == self.horizon.n_steps
         count, ended = self._catch_up() if is_due else (0, [])
         return count, ended, np.ones(len(ended), dtype=bool)
 

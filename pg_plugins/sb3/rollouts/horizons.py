@@ -1,7 +1,8 @@
 """When a rollout ends, and which of its steps count."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,19 @@ class FixedSteps:
     varies = False  # whether rollouts differ in length
 
     def __init__(self, env: VecEnv, n_steps: int) -> None:
-        self._env, self._n_steps = env.unwrapped, n_steps
+        self._env, self.n_steps = env.unwrapped, n_steps
         self._resets = getattr(self._env, "reset_steps", None) is not None
-        self._all_count = not self._resets
+        self.counts_all = not self._resets
         self._masks: list[np.ndarray] = []  # for each step, the envs in which it counts
         self._moved = np.ones(env.num_envs, dtype=bool)  # the envs whose latest step was no reset
 
-    def wants(self, n_steps: int) -> bool:
-        """Whether to go on after `n_steps`."""
-        return n_steps < self._n_steps
+    def __iter__(self) -> Iterator[int]:
+        """The number of each step, for as long as the rollout goes on."""
+        return iter(range(self.n_steps))
 
     def count(self, dones: np.ndarray, infos: Sequence[Any] = ()) -> tuple[int, Sequence[Any]]:
         """Note a step. Returns how many envs moved, and its infos, empty where it is masked."""
-        if self._all_count:
+        if self.counts_all:
             return len(dones), infos
         if self._resets:
             self._moved = ~self._env.reset_steps  # type: ignore[attr-defined]
@@ -41,7 +42,7 @@ class FixedSteps:
 
     def finish(self, buffer: RolloutBuffer) -> np.ndarray | None:
         """Returns which steps count, unless all do. The others are left with no reward."""
-        if self._all_count:
+        if self.counts_all:
             return None
         mask = np.stack(self._masks)
         buffer.rewards[~mask] = 0
@@ -62,20 +63,24 @@ class WholeEpisodes(FixedSteps):
 
     def __init__(self, env: VecEnv, buffer: RolloutBuffer, n_episodes: int, limit: int) -> None:
         super().__init__(env, limit)
-        self._all_count, self._buffer = False, buffer
+        self.counts_all, self._buffer = False, buffer
         share, spare = divmod(n_episodes, env.num_envs)
         self._left = share + (np.arange(env.num_envs) < spare)
         self._playing = self._left > 0
         self._started = np.zeros(env.num_envs, dtype=np.int64)  # when each episode began
         self._deadline, self._steps, self._unfinished = limit, 0, True
 
+    def __iter__(self) -> Iterator[int]:
+        return takewhile(self.wants, count())
+
     def wants(self, n_steps: int) -> bool:
+        """Whether to go on after `n_steps`."""
         self._steps = n_steps
         if not self._unfinished:
             return False
         if n_steps >= self._deadline:
             raise ValueError(
-                f"An episode has not ended after max_episode_steps={self._n_steps:,} steps, and "
+                f"An episode has not ended after max_episode_steps={self.n_steps:,} steps, and "
                 "whole episodes are needed. Give the env a time limit, or raise max_episode_steps."
             )
         if n_steps == self._buffer.buffer_size:
@@ -90,7 +95,7 @@ class WholeEpisodes(FixedSteps):
             self._started[dones] = self._steps + 1 + self._resets
             self._unfinished = bool(self._playing.any())
             if self._unfinished:
-                self._deadline = int(self._started[self._playing].min()) + self._n_steps
+                self._deadline = int(self._started[self._playing].min()) + self.n_steps
         return counted
 
     def finish(self, buffer: RolloutBuffer) -> np.ndarray | None:

@@ -7,6 +7,9 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from pg_plugins.functional.errors import NotFinite, is_finite
+from pg_plugins.sb3.envs.batched import map_arrays
+
+Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray]  # observation, actions, rewards, starts
 
 
 def write_step(
@@ -18,14 +21,32 @@ def write_step(
     evaluation: Sequence[Any],
 ) -> None:
     """A quicker `buffer.add`. `evaluation` is the values and log-probabilities, if known yet."""
-    at = buffer.pos
-    write_observation(buffer, observation)
-    buffer.actions[at] = actions.reshape(len(rewards), -1)
+    at, stored = buffer.pos, buffer.observations
+    if type(observation) is np.ndarray and observation.ndim > 1:
+        stored[at] = observation
+    else:
+        write_observation(buffer, observation)
+    buffer.actions[at] = actions if actions.ndim == 2 else actions.reshape(len(rewards), -1)
     buffer.rewards[at], buffer.episode_starts[at] = rewards, starts
     if evaluation:
         values, log_probs = (x if type(x) is np.ndarray else x.cpu().numpy() for x in evaluation)
         buffer.values[at], buffer.log_probs[at] = values.ravel(), log_probs
     buffer.pos, buffer.full = at + 1, at + 1 == buffer.buffer_size
+
+
+def write_steps(buffer: RolloutBuffer, steps: list[Step]) -> None:
+    """Move a whole rollout's steps into the buffer."""
+    observations, *others = zip(*steps, strict=True)
+    steps.clear()
+
+    def write(rows: np.ndarray, *arrays: np.ndarray) -> None:
+        rows[...] = np.array(arrays).reshape(rows.shape)
+
+    map_arrays(write, buffer.observations, *observations)
+    stored = buffer.actions, buffer.rewards, buffer.episode_starts
+    for rows, arrays in zip(stored, others, strict=True):
+        write(rows, *arrays)
+    buffer.full = True
 
 
 def write_observation(buffer: RolloutBuffer, observation: Any) -> None:
