@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 US, ENV = "pg_plugins", "env alone"
-PEERS = ("SB3", "SBX", "TorchRL")  # "SB3" includes sb3-contrib
+PEERS = ("SB3", "SBX", "TorchRL", "Rejax")  # "SB3" includes sb3-contrib
 
 
 @dataclass(frozen=True)

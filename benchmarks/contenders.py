@@ -47,6 +47,8 @@ def contender(library: str, workload: Workload) -> Iterator[Work]:
     if library == ENV:
         with closing(environment(library, workload)) as env:
             yield _stepping(env)
+    elif library == "Rejax":
+        yield import_module("benchmarks.rejax_loop").ppo(workload)
     elif library == "TorchRL":
         loops = import_module("benchmarks.torchrl_loops")
         if workload.algorithm == "PPO":

@@ -47,7 +47,7 @@ def _predict(workload: Workload, size: int | None, deterministic: bool, options:
     for name in options.libraries("SB3"):
         call = partial(model(name, workload).predict, observation, deterministic=deterministic)
         runs[name] = paced(repeated(call), options.seconds / 5)
-    return beside(rates(runs, 2 * options.rounds - 1), "SB3", 1 if size else 8, "µs")
+    return beside(rates(runs, 2 * options.rounds - 1), "SB3", 1 if size else 12, "µs")
 
 
 def _evaluate(env: str, n_envs: int, options: Options) -> Result:

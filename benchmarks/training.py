@@ -47,13 +47,13 @@ def measure(workload: Workload, options: Options) -> Result:
         cells["Process, s"] = " / ".join(f"{x['seconds']:.1f}" for x in scripts.values())
         cells["Peak, MB"] = " / ".join(f"{x['peak_mb']:.0f}" for x in scripts.values())
         figures["processes"] = scripts
-    target = cell(workload.target, "{:g}x") + cell(workload.env_bound, " fastest, or {:g}x env")
+    target = cell(workload.target, "{:g}x") + cell(workload.env_bound, ", or {:g}x env")
     return Result(cells, figures, target, met)
 
 
 def judged(workload: Workload, speeds: dict[str, float]) -> tuple[float | None, str, bool | None]:
     """Our speed over that of the peer that counts, the same in words, and whether it is enough."""
-    rivals = workload.peers if workload.env_bound else workload.peers[:1]
+    rivals = workload.peers if workload.over_fastest else workload.peers[:1]
     rival = max((name for name in rivals if name in speeds), key=speeds.__getitem__, default=None)
     if rival is None:
         return None, "", None

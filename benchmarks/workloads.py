@@ -27,7 +27,8 @@ class Workload:
     loss: Callable[[], type] | None = None  # makes our `loss_class`; the peers keep their own
     peers: tuple[str, ...] = ("SB3",)
     target: float | None = None  # our speed over the first peer's
-    env_bound: float | None = None  # if set, the target is over the fastest peer, or else this
+    over_fastest: bool = False  # whether the target is over the fastest peer instead
+    env_bound: float | None = None  # It is also enough to take this many times the env's own time.
     flops: bool = False  # whether to state the share of the machine's matrix-product rate
     script_steps: int = 20_480  # what a whole process trains for
 
@@ -80,16 +81,18 @@ _ZOO_LSTM = {
 def groups(seed: int) -> dict[str, list[Workload]]:
     generator = random.Random(seed)
     headline = partial(_ppo, peers=("SB3", "SBX", "TorchRL"), script_steps=100_000)
+    drawn = [_drawn(name, generator) for name in ("PPO", "A2C", "TRPO") * 2]
     return {
-        "headline": [headline(CARTPOLE, target=10), headline(CHEETAH, target=6)],
-        "small": _each(_small(), target=6),
-        "random": _each([_drawn(name, generator) for name in ("PPO", "A2C", "TRPO") * 2], target=6),
-        "features": _each(_features(), target=4),
+        "headline": [headline(CARTPOLE, target=20), headline(CHEETAH, target=10)],
+        "small": _each(_small(), target=10, env_bound=1.5),
+        "random": _each(drawn, target=10, env_bound=1.5),
+        "features": _each(_features(), target=8, env_bound=1.5),
         "own code": _own_code(),
-        "many": _each(_many(), target=2, env_bound=1.3),
+        "many": _each(_many(), target=2, over_fastest=True, env_bound=1.3),
+        "compiled env": _beside_rejax(),
         "large": _each(_large(), target=1.5, flops=True),
-        "masks": [Workload("MaskablePPO", envs.Masked, target=5)],
-        "recurrent": _each(_recurrent(), policy="MlpLstmPolicy", target=3, script_steps=4096),
+        "masks": [Workload("MaskablePPO", envs.Masked, target=8)],
+        "recurrent": _each(_recurrent(), policy="MlpLstmPolicy", script_steps=4096),
         "others": [
             Workload(name, CARTPOLE, peers=("TorchRL",))
             for name in ("REINFORCE", "ActorCritic", "NPG")
@@ -180,6 +183,15 @@ def _many() -> list[Workload]:
     ]
 
 
+def _beside_rejax() -> list[Workload]:
+    ppo = partial(Workload, "PPO", CARTPOLE, peers=("Rejax",))
+    many = {"n_steps": 32, "batch_size": 1024, "n_epochs": 4}
+    return [
+        ppo(target=0.7),
+        ppo("256 envs, Gymnasium native", many, 256, vector="vector_entry_point", target=2),
+    ]
+
+
 def _large() -> list[Workload]:
     def wide(width: int, batch: int) -> Workload:
         settings = {"n_steps": 128, "batch_size": batch} | _network([width] * 2)
@@ -196,8 +208,8 @@ def _large() -> list[Workload]:
 def _recurrent() -> list[Workload]:
     blind = partial(Workload, "RecurrentPPO", envs.cartpole_without_velocities)
     return [
-        blind(),
-        blind("zoo", _ZOO_CARTPOLE | {"policy_kwargs": _ZOO_LSTM}, 8, normalize=True),
-        Workload("RecurrentPPO", PENDULUM),
-        Workload("RecurrentPPO", CHEETAH),
+        blind(target=5),
+        blind("zoo", _ZOO_CARTPOLE | {"policy_kwargs": _ZOO_LSTM}, 8, normalize=True, target=5),
+        Workload("RecurrentPPO", PENDULUM, target=5),
+        Workload("RecurrentPPO", CHEETAH, target=2),  # Its episodes are far longer than a rollout.
     ]

@@ -83,6 +83,7 @@ def test_the_seed_draws_the_random_rows_only():
 )
 def test_targets(speeds, env_bound, ratio, met):
     workload = Workload("PPO", CARTPOLE, peers=("SB3", "SBX"), target=2, env_bound=env_bound)
+    workload = replace(workload, over_fastest=bool(env_bound))
     assert training.judged(workload, speeds)[::2] == (ratio, met)
 
 
@@ -97,7 +98,7 @@ def test_rows_are_printed_and_added_to_the_file(tmp_path, capsys):
     for pattern in ("predict: Dict", "evaluate_policy: CartPole|update: stock.*Gaussian"):
         speed.report(speed.cases(pattern, QUICK), out)
     saved, printed = json.loads(out.read_text()), capsys.readouterr().out
-    assert [row["target"] for row in saved.values()] == ["8x", "8x", "1x", "1x", "1x", "5x"]
+    assert [row["target"] for row in saved.values()] == ["12x", "12x", "1x", "1x", "1x", "5x"]
     assert all(f"| {name.split(': ')[1]} |" in printed for name in saved)
     assert printed.count("| Target | Met |") == 3
 

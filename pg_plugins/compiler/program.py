@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat, takewhile
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch import Tensor
 from pg_plugins.compiler import launches, passes
 from pg_plugins.compiler.ir import Step, storage, storages, tensors_in, view_of
 
-_FEW_NUMBERS = 256
+# Torch fills a dense tensor of this size in blocks, with other numbers than one at a time gives.
+_BLOCK = 16
 
 
 class Program:
@@ -61,11 +62,10 @@ class Program:
         self.inputs = [(n, memory(v)) for n, v in enumerate(inputs) if storage(v) in needed]
         self._actions = [launches.bind(step, memory) for step in first + second]
         self._calls = launches.link(self._actions)
-        draws = takewhile(lambda step: step.kind == "call" and not step.args, first)
-        self._noise = [memory(step.outs[0]) for step in draws]
-        self._draws_only_at_start = not any(step.has_effect for step in first[len(self._noise) :] if step.kind == 'call')
-        self._after_draws = self._calls[len(self._noise) :]
-        self._drawn: list[list[tuple[np.ndarray, np.ndarray]]] = []  # The next run's are last.
+        self._draw = _lone_draw(first + second)
+        self._noise = memory(self._draw.outs[0]) if self._draw else np.empty(0)
+        self._drawn: list[np.ndarray] = []  # numbers for the coming runs, from last to first
+        self._after_draw = self._calls[1:]
         self._second_stage = launches.link(self._actions[len(first) :])
         self._last_input = memory(inputs[-1]) if staged else np.empty(0)
         self.results = list(map(memory, tensors_in(outputs)))
@@ -82,9 +82,7 @@ class Program:
     def run(self) -> list[Any]:
         calls = self._calls
         if self._drawn:
-            calls = self._after_draws
-            for buffer, numbers in self._drawn.pop():
-                buffer[...] = numbers
+            calls, self._noise[...] = self._after_draw, self._drawn.pop()
         for call in calls:
             call()
         return [output() for output in self._outputs]
@@ -94,13 +92,12 @@ class Program:
 
         A draw takes four times as long between other work, when the CPU has forgotten its code.
         """
-        draws, noise, self._drawn = self._calls[: len(self._noise)], self._noise, []
-        if self._draws_only_at_start and 0 < sum(x.size for x in noise) <= _FEW_NUMBERS:
-            for _ in range(runs):
-                for draw in draws:
-                    draw()
-                self._drawn.append([(buffer, buffer.copy()) for buffer in noise])
-            self._drawn.reverse()
+        self._drawn = []
+        if self._draw and runs:
+            like = self._draw.outs[0]
+            rows = like.new_empty((runs, *like.shape, 2))[..., 0]  # With gaps, so one at a time.
+            self._draw.function(rows)
+            self._drawn = list(rows.numpy()[::-1])
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         for position, buffer in self.inputs:
@@ -124,6 +121,15 @@ class Program:
                 index = rows.reshape(count, *[1] * (buffer.ndim - 1))
                 gathers.append(launches.gather(source, index, 0, buffer))
         return partial(_run, rows, launches.link([*gathers, *self._actions]), self._outputs)
+
+
+def _lone_draw(steps: list[Step]) -> Step | None:
+    """The first step, if it draws a few random numbers and no other step may draw any."""
+    if not steps or [x for x in steps if x.kind == "call" and x.has_effect] != steps[:1]:
+        return None
+    draw = steps[0]
+    is_small = not draw.args and draw.outs[0].numel() < _BLOCK and draw.outs[0].is_contiguous()
+    return draw if is_small else None
 
 
 def _run(buffer: np.ndarray, calls: list[Any], outputs: list[Any], given: np.ndarray) -> list[Any]:

@@ -372,7 +372,7 @@ class Algorithm(OnPolicyAlgorithm):
             self._action_predictor = Predictor(
                 calls, self._space_translator.codec, self._mask_format
             )
-        return self._action_predictor(
+        return self._action_predictor.predict(
             observation, state, episode_start, deterministic, action_masks
         )
 
@@ -589,7 +589,7 @@ class Algorithm(OnPolicyAlgorithm):
             self._learn_call.runs_user_code if self._learn_call else {},
         )
         if id(env) not in user_env:
-            user_env[id(env)] = runs_foreign_code(env)
+            user_env[id(env)] = runs_foreign_code(env) or not is_stock(self, "_update_info_buffer")
         has_context = bool(calls.context_keys)
         context = ContextHistory(env, self._mask_format, use_masking) if has_context else None
         is_on_device = getattr(env.unwrapped, "accelerator", None) is not None

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from threading import RLock
 from typing import Any
@@ -18,10 +18,12 @@ from torch import Tensor
 from torch.nn import Conv2d
 from torch.nn.parameter import is_lazy
 
-from pg_plugins.sb3.inspection import is_row_wise, is_stock, squashes_exactly
+from pg_plugins.sb3.inspection import is_row_wise, squashes_exactly
 from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
 from pg_plugins.tracing import Traced, threads_for
+from pg_plugins.tracing.known import is_known
+from pg_plugins.tracing.validation import unvalidated
 from pg_plugins.tracing.trees import builder, flatten
 from pg_plugins.training.batching import PIECE_ROWS, in_pieces, piece_size
 
@@ -100,7 +102,7 @@ class PolicyCalls:
             self.forward if watched else self._unseen if with_values else self._act
         )
         with self.lock:
-            if self._takes_one_array:
+            if self.takes_one_array:
                 return traced.unchecked(observation)  # type: ignore[arg-type]
             return self.with_noise(traced.unchecked, observation, self._keys, given)
 
@@ -111,7 +113,7 @@ class PolicyCalls:
 
     @torch.no_grad()
     def reset_noise(self, n_envs: int) -> None:
-        with self.lock:
+        with self.lock, unvalidated() if self.is_all_known else nullcontext():
             self.policy.reset_noise(n_envs)
 
     def values(self, *rows: np.ndarray) -> np.ndarray:
@@ -148,7 +150,7 @@ class PolicyCalls:
     def _inspect(self) -> None:
         self.squashes = self._keeps_unsquashed and squashes_exactly(self.policy)
         has_noise = "exploration_mat" in vars(self.policy.action_dist)
-        self._takes_one_array = not (self._keys or self.context_keys or has_noise)
+        self.takes_one_array = not (self._keys or self.context_keys or has_noise)
         self.evaluable: dict[Any, bool] = {}  # what `can_evaluate` has said of each size of rollout
         for name in ("row_wise", "is_small", "weight_bytes", "_size"):
             vars(self).pop(name, None)
@@ -273,7 +275,7 @@ def env_actions(policy: ActorCriticPolicy, space: Any, actions: np.ndarray) -> n
 def with_batch_axis(policy: ActorCriticPolicy, observation: Any) -> tuple[Observation, bool]:
     """The observation with a leading axis, and whether it came with one."""
     space: Any = policy.observation_space
-    if is_stock(policy, "obs_to_tensor"):
+    if is_known(policy.obs_to_tensor):
         if type(observation) is not dict and type(observation) is not OrderedDict:
             if found := _as_given(observation, space):
                 return found

@@ -15,7 +15,7 @@ from pg_plugins._torch import BATCH_SHAPE
 from pg_plugins.functional.errors import NotFinite, is_finite
 from pg_plugins.sb3.envs.batched import map_arrays
 from pg_plugins.sb3.envs.codec import SpaceCodec
-from pg_plugins.sb3.inspection import is_row_wise, is_stock, set_mode
+from pg_plugins.sb3.inspection import is_row_wise, set_mode
 from pg_plugins.sb3.policies.context import is_recurrent
 from pg_plugins.sb3.policies.masks import MaskFormat
 from pg_plugins.sb3.policy_calls import (
@@ -27,6 +27,7 @@ from pg_plugins.sb3.policy_calls import (
     with_batch_axis,
 )
 from pg_plugins.tracing import Traced
+from pg_plugins.tracing.known import is_known
 from pg_plugins.training.batching import in_pieces
 
 # Each size of batch has a trace, with memory for all its results. Larger ones are split.
@@ -67,12 +68,14 @@ class Predictor:
     def status(self) -> dict[str, str]:
         return {"predict": self._latest.status}
 
-    def __call__(self, observation: Any, *arguments: Any) -> tuple[Any, Any]:
+    def predict(
+        self, seen: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any
+    ) -> tuple[Any, Any]:
         """Takes the arguments of `Algorithm.predict`, in order, and speaks the env's spaces."""
         if self._codec is None:
-            return self._predict(observation, *arguments)
-        observation = self._codec.encode(observation, vars(self._policy).get("actor_keys"))
-        action, state = self._predict(observation, *arguments)
+            return self._predict(seen, state, episode_start, deterministic, masks)
+        seen = self._codec.encode(seen, vars(self._policy).get("actor_keys"))
+        action, state = self._predict(seen, state, episode_start, deterministic, masks)
         return self._codec.decode(action), state
 
     def _predict(
@@ -90,7 +93,7 @@ class Predictor:
             given = self._memory(count, state, episode_start) if is_recurrent(policy) else []
             given += self._masks(count, masks, is_batch)
 
-        stock, outputs = is_stock(policy, "predict"), None
+        stock, outputs = is_known(policy.predict), None
         with calls.lock:
             if stock and count == rows:
                 outputs = self._call(batch, given, deterministic)
@@ -113,8 +116,12 @@ class Predictor:
 
     def _call(self, batch: Observation, given: Given, deterministic: bool) -> list[Any]:
         traced = self._latest = self._likeliest if deterministic else self._sample
-        own = map_arrays(np.ndarray.copy, batch)  # The policy may write to it.
-        outputs = self._calls.with_noise(traced, own, self._keys, given)
+        # The policy may write to what it is given.
+        if self._calls.takes_one_array:
+            outputs = traced(batch.copy())  # type: ignore[arg-type]
+        else:
+            own = {key: part.copy() for key, part in batch.items()} if self._keys else batch.copy()  # type: ignore[union-attr]
+            outputs = self._calls.with_noise(traced, own, self._keys, given)
         if self._policy.training:  # A trace sets the mode only if some layer reads it.
             set_mode(self._policy, False)
         return outputs

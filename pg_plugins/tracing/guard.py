@@ -176,7 +176,7 @@ class Guard:
                 (_dict_changes() == self._seen or self._quiet_dicts_hold())
                 and list(map(call, self._probes)) == self._readings
                 and (self._layouts.check(*self._tensors) or self._layouts_hold_in_inference())
-                and list(map(gradient_hooks_of, self._trained)) == self._hooks
+                and (not self._trained or [*map(gradient_hooks_of, self._trained)] == self._hooks)
                 and list(map(type, self._used_modules)) == self._kinds
                 and all(map(_NameCheck.holds, self._busy))
                 and self._sequences == self._sequence_copies

@@ -107,7 +107,7 @@ class Traced:
             if isinstance(latest := self._plans.latest, str) or latest.islands:
                 self._prepare()
                 self._watched.check()
-            else:
+            elif not self._watched.holds():
                 self.check()
             return self.unchecked(*arrays)
 

@@ -29,7 +29,9 @@ def write_step(
     buffer.actions[at] = actions if actions.ndim == 2 else actions.reshape(len(rewards), -1)
     buffer.rewards[at], buffer.episode_starts[at] = rewards, starts
     if evaluation:
-        values, log_probs = (x if type(x) is np.ndarray else x.cpu().numpy() for x in evaluation)
+        values, log_probs = evaluation
+        if type(values) is not np.ndarray:
+            values, log_probs = values.numpy(force=True), log_probs.numpy(force=True)
         buffer.values[at], buffer.log_probs[at] = values.ravel(), log_probs
     buffer.pos, buffer.full = at + 1, at + 1 == buffer.buffer_size
 
