@@ -3,14 +3,16 @@
 import inspect
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, optim
 from torch.autograd.graph import increment_version
 
 from pg_plugins import _torch
-from pg_plugins.optim.gradient import FlatGradient, Used
+from pg_plugins.optim.gradient import FlatGradient, Used, split_like
 from pg_plugins.tracing import Traced
 from pg_plugins.tracing.known import is_known
 
@@ -18,6 +20,8 @@ from pg_plugins.tracing.known import is_known
 _LINEAR_IN_RATE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
 # With these settings, they read no tensor's value in Python.
 _TRACEABLE = {"lr": 1.0, "differentiable": True, "foreach": False, "fused": False}
+# Weights below this size are stepped together, since each separate step takes long to record.
+_LARGE = 2**12
 
 
 class TracedOptimizer:
@@ -106,20 +110,40 @@ class TracedOptimizer:
 
     def _step(self, used: Used, rates: Tensor) -> tuple[Tensor]:
         """Returns the sum of the squares of the new weights."""
-        optimizer, squares = self._optimizer, []
-        twin: Any = object.__new__(type(optimizer))
-        for n, weight, gradient in self._pairs(used):
-            state, stepped = optimizer.state.get(weight, {}), _copy(weight)
-            stepped.grad, copies = gradient, {name: _copy(x) for name, x in state.items()}
-            twin.defaults, twin.state = _TRACEABLE, defaultdict(dict, {stepped: copies})
-            twin.param_groups = [optimizer.param_groups[n] | _TRACEABLE | {"params": [stepped]}]
-            inspect.unwrap(type(optimizer).step)(twin)
-            moved = weight + rates[n] * (stepped - weight)
-            for name, tensor in state.items():
-                tensor.copy_(copies[name])
-            weight.copy_(moved)
-            squares.append(weight.reshape(-1).dot(weight.reshape(-1)))
+        pairs, bundles = list(self._pairs(used)), defaultdict[Any, list[Any]](list)
+        states = [self._optimizer.state.get(weight, {}) for _, weight, _ in pairs]
+        counts = [state["step"] for state in states if "step" in state]
+        are_level = not counts or (torch.stack(counts) == counts[0]).all().item()
+        for (group, weight, gradient), state in zip(pairs, states, strict=True):
+            joins = are_level and weight.numel() < _LARGE
+            bundles[group, tuple(state) if joins else id(weight)].append((weight, gradient, state))
+        squares = [self._step_as_one(n, rates[n], bundle) for (n, _), bundle in bundles.items()]
         return (sum(squares[1:], squares[0]),)
+
+    def _step_as_one(self, group: int, rate: Tensor, bundle: list[Any]) -> Tensor:
+        """Steps weights that have taken equally many steps, as if they lay end to end."""
+        optimizer, (weights, gradients, states) = self._optimizer, zip(*bundle, strict=True)
+        held = {name: [state[name] for state in states] for name in states[0]}
+        before = _joined(weights)
+        stepped = _copy(before)
+        stepped.grad = _joined(gradients)
+        copies = {name: _copy(x[0] if name == "step" else _joined(x)) for name, x in held.items()}
+        twin: Any = object.__new__(type(optimizer))
+        twin.defaults, twin.state = _TRACEABLE, defaultdict(dict, {stepped: copies})
+        twin.param_groups = [optimizer.param_groups[group] | _TRACEABLE | {"params": [stepped]}]
+        inspect.unwrap(type(optimizer).step)(twin)
+        moved = before + rate * (stepped - before)
+        for count in held.pop("step", ()):
+            count.copy_(copies["step"])
+        for tensors, vector in [(weights, moved), *((x, copies[name]) for name, x in held.items())]:
+            for tensor, part in zip(tensors, split_like(vector, tensors), strict=True):
+                tensor.copy_(part)
+        return moved.dot(moved)
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    flat = [x.reshape(-1) for x in tensors]
+    return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
 def _copy(tensor: Tensor) -> Tensor:

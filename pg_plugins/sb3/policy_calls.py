@@ -23,8 +23,8 @@ from pg_plugins.sb3.policies import context
 from pg_plugins.sb3.policies.views import exact_log_prob, policy_actions
 from pg_plugins.tracing import Traced, threads_for
 from pg_plugins.tracing.known import is_known
-from pg_plugins.tracing.validation import unvalidated
 from pg_plugins.tracing.trees import builder, flatten
+from pg_plugins.tracing.validation import unvalidated
 from pg_plugins.training.batching import PIECE_ROWS, in_pieces, piece_size
 
 Observation = np.ndarray | dict[str, np.ndarray]

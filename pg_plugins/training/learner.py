@@ -88,7 +88,11 @@ class Learner:
         return Statistics(epochs, too_far)
 
     def _gradients(
-        self, rollout: Rollout, data: Arrays, gradient_of: Callable[..., Stats], batch_size: int | None
+        self,
+        rollout: Rollout,
+        data: Arrays,
+        gradient_of: Callable[..., Stats],
+        batch_size: int | None,
     ) -> Iterator[Stats]:
         """Computes the gradient of each minibatch of one epoch, and yields its numbers."""
         step = self.step

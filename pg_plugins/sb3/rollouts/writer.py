@@ -42,7 +42,7 @@ def write_steps(buffer: RolloutBuffer, steps: list[Step]) -> None:
     steps.clear()
 
     def write(rows: np.ndarray, *arrays: np.ndarray) -> None:
-        rows[...] = np.array(arrays).reshape(rows.shape)
+        rows[...] = np.concatenate(arrays).reshape(rows.shape)
 
     map_arrays(write, buffer.observations, *observations)
     stored = buffer.actions, buffer.rewards, buffer.episode_starts
