@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 US, ENV = "pg_plugins", "env alone"
 PEERS = ("SB3", "SBX", "TorchRL", "Rejax")  # "SB3" includes sb3-contrib
+# The `benchmark` extra cannot bring Rejax, whose requirements conflict with ours.
+INSTALLED = PEERS if find_spec("rejax") else PEERS[:-1]
 
 
 @dataclass(frozen=True)
 class Options:
     rounds: int = 3
     seconds: float = 0.5  # of one contender's turn
-    peers: tuple[str, ...] = PEERS
+    peers: tuple[str, ...] = INSTALLED
     seed: int = 0
     processes: bool = False
 

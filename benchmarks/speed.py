@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from benchmarks import machine, predicting, scaling, startup, training, updates
-from benchmarks.cases import PEERS, Cases, Options
+from benchmarks.cases import INSTALLED, PEERS, Cases, Options
 from benchmarks.timing import header, row
 
 _VERDICTS = {True: "yes", False: "**no**", None: ""}
@@ -44,7 +44,7 @@ def main() -> None:
     add = parser.add_argument
     add("only", nargs="?", default="", help="a regular expression for the rows to run")
     add("--list", action="store_true", help="name the rows, and run nothing")
-    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="run only these peers")
+    add("--peers", nargs="*", choices=PEERS, default=INSTALLED, help="run only these peers")
     add("--processes", action="store_true", help="add each whole process's time and peak memory")
     add("--seed", type=int, default=Options.seed, help="draws the random rows")
     add("--rounds", type=int, default=Options.rounds, help="each figure is the median of these")

@@ -226,8 +226,8 @@ def _pow(b: Builder, like: Tensor, x: Operand, exponent: Operand) -> Tensor | No
         return _mul(b, like, x, x)
     if isinstance(exponent, float) and exponent == 0.5:
         return b.map("sqrt", x)
-    if isinstance(x, float) and 1e-30 < x < 1 and like.dtype == torch.float32:
-        # An optimiser's decay. In float64, the logarithm keeps enough digits.
+    if isinstance(x, float) and 0.5 <= x < 1:
+        # An optimiser's decay. So near to 1, its logarithm in float64 keeps enough digits.
         rate = b.constant(x, like.dtype).double().log().item()
         return b.map("exp", b.map("mul", b.cast(exponent, torch.float64), rate))
     return None

@@ -127,13 +127,16 @@ class TracedOptimizer:
         before = _joined(weights)
         stepped = _copy(before)
         stepped.grad = _joined(gradients)
-        copies = {name: _copy(x[0] if name == "step" else _joined(x)) for name, x in held.items()}
+        counts = held.pop("step", [])
+        copies = {name: _copy(_joined(tensors)) for name, tensors in held.items()}
+        if counts:  # In float32, Adam's correction for its first steps would have four digits.
+            copies["step"] = _copy(counts[0].double())
         twin: Any = object.__new__(type(optimizer))
         twin.defaults, twin.state = _TRACEABLE, defaultdict(dict, {stepped: copies})
         twin.param_groups = [optimizer.param_groups[group] | _TRACEABLE | {"params": [stepped]}]
         inspect.unwrap(type(optimizer).step)(twin)
         moved = before + rate * (stepped - before)
-        for count in held.pop("step", ()):
+        for count in counts:
             count.copy_(copies["step"])
         for tensors, vector in [(weights, moved), *((x, copies[name]) for name, x in held.items())]:
             for tensor, part in zip(tensors, split_like(vector, tensors), strict=True):

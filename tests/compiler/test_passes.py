@@ -17,6 +17,7 @@ from torch.optim.sgd import sgd
 
 from pg_plugins import PPO
 from pg_plugins.compiler import launches
+from pg_plugins.compiler.kernels import Gather, Product
 from pg_plugins.tracing import Traced
 from tests.compiler.cpus import CPUS, use_cpu
 from tests.tracing.compare import assert_same, batches, check, eager
@@ -85,8 +86,9 @@ def test_a_minibatch_of_ppo_is_one_native_call_with_its_gather(env, cpu, linked,
     use_cpu(monkeypatch, cpu)
     model = PPO("MlpPolicy", env, n_steps=128, n_epochs=1).learn(128)
     assert model.fast_path["gradient"] == "traced"
-    actions, calls = max(linked, key=lambda program: len(program[0]))
-    assert isinstance(actions[0].kernel, launches.kernels.Gather)
+    gathering = [x for x in linked if x[0] and type(getattr(x[0][0], "kernel", 0)) is Gather]
+    ((actions, calls),) = gathering
+    assert sum(isinstance(x.kernel, Product) for x in actions) >= 10  # both networks, both ways
     assert len(calls) == 1
 
 

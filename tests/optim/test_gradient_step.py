@@ -112,3 +112,17 @@ def test_an_overflow_keeps_the_weights(cause, trace):
     with pytest.raises(NotFinite, match=cause):
         step(bad)
     torch.testing.assert_close(loss.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("edit_at", [1, 4])
+def test_weights_that_have_taken_different_numbers_of_steps_keep_their_own_counts(edit_at):
+    torch.manual_seed(0)
+    losses = [loss := Regression(), copy.deepcopy(loss)]
+    for each, trace in zip(losses, (True, False), strict=True):
+        step = GradientStep(each, optim.Adam(each.parameters(), 0.01), trace=trace)
+        for n, batch in enumerate(batches(7)):
+            if n == edit_at:
+                step.optimizer.state[each.net[0].bias]["step"].fill_(50)
+            step(batch)
+        assert step.optimizer.state[each.net[0].bias]["step"] == 50 + 7 - edit_at
+    torch.testing.assert_close(*(x.state_dict() for x in losses), atol=1e-6, rtol=1e-5)

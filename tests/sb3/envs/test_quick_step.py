@@ -60,7 +60,8 @@ def test_a_copy_steps_its_own_envs(clone):
 
 def test_a_copied_model_learns_with_the_step_that_protects_final_observations():
     model = copy.deepcopy(A2C("MlpPolicy", "CartPole-v1")).learn(5)
-    assert model.env.step_wait.args == (model.env,)
+    assert model.env.step_wait.__self__ is model.env
+    assert "step_wait" in vars(model.env)
 
 
 def test_a_later_patch_of_the_class_is_obeyed(monkeypatch):

@@ -149,7 +149,7 @@ class Cue(Doors):
 @pytest.mark.parametrize(
     ("name", "policy", "steps", "settings"),
     [
-        ("PPO", "MlpLstmPolicy", 8000, {}),
+        ("PPO", "MlpLstmPolicy", 8000, {"ent_coef": 0.05}),
         (
             "TRPO",
             "MlpGruPolicy",
