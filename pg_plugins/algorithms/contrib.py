@@ -19,6 +19,9 @@ from pg_plugins.sb3.policies.context import as_states, blank_memory, recurrent_s
 from pg_plugins.sb3.policies.memory import RECURRENT_POLICIES
 from pg_plugins.sb3.settings import BadSetting, passed_on, require
 
+# SB3's own loop does not pass on `use_masking`. A user may later give that class's name to ours.
+_learn_with_masks: Any = ppo_mask.MaskablePPO.learn
+
 
 class MaskablePPO(PPO):
     """`PPO(use_masking=True)` as a drop-in for `sb3_contrib.MaskablePPO`."""
@@ -91,9 +94,8 @@ class MaskablePPO(PPO):
     ) -> Self:
         """With `use_masking=False`, every action is legal in this call."""
         arguments = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
-        learn: Any = ppo_mask.MaskablePPO.learn  # SB3's own loop does not pass on `use_masking`.
         with self._learning(total_timesteps, reset_num_timesteps):
-            return learn(self, *arguments, use_masking, progress_bar)
+            return _learn_with_masks(self, *arguments, use_masking, progress_bar)
 
     def predict(
         self,
