@@ -1,4 +1,10 @@
-"""Turns torch's operators into machine code. Each row below uses only those under it.
+"""Turns torch's operators into machine code.
+
+LLVM is the library that makes the machine code, from text in a simple language of its own. A
+*kernel* is one function in that language, such as a loop over some arrays. A CPU can work on a
+*vector* of several numbers with one instruction, and each place in a vector is called a *lane*.
+
+Each row below uses only those under it.
 
 =========================  ====================================================================
 `operators`, `large`       Say each of torch's operators in steps

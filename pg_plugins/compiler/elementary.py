@@ -99,7 +99,7 @@ def _rounded(x: Value, factor: float) -> Value:
 
 
 def _power_of_two(n: Value) -> Value:
-    """The sum has the biased exponent in its lowest bits, from where it is shifted into place."""
+    """Builds `2**n` from its bits. The sum's lowest bits are those that its exponent must have."""
     limits = np.finfo(n.dtype)
     bits = _bits(n + (2.0**limits.nmant + limits.maxexp - 1))
     return bits.binary("shift_left", limits.nmant).convert("bitcast", n.dtype)

@@ -17,7 +17,8 @@ from pg_plugins.compiler.ir import Failure, Step, map_tensors, storages
 
 # Python sees Ctrl-C only between calls, so one call does about this many operations at most.
 MAX_WORK = 2**25
-# A wider loop takes longer to compile. It has vectors from the first size, several from the second.
+# A wider loop takes longer to compile. So a loop over fewer than `_TINY` elements takes them one
+# at a time, and only one over `_LONG` or more takes several vectors at a time.
 _TINY, _LONG = 32, 2048
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]  # an array's shape, strides and dtype
@@ -150,7 +151,7 @@ def _loops(
         return _power_of_two(min(axis.size, lanes * registers))
 
     def cost(axis: _Axis) -> float:
-        """For each element, if vectors run along this axis. A strided array goes lane by lane."""
+        """The time for each element, if vectors run along this axis. Gaps in memory add to it."""
         return 4 / min(width(axis), lanes) + spacings(axis).count("strided")
 
     best = min(reversed(axes), key=cost)
@@ -174,7 +175,7 @@ def _product(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> Launch:
     width = _power_of_two(min(columns, cpu.vector_bytes // out.itemsize))
 
     def cost(tile: tuple[int, int]) -> float:
-        """A CPU needs about eight sums under way to keep busy, and one load for each at most."""
+        """The time with tiles of this shape. With under eight sums in one, the CPU sits idle."""
         high, wide = tile
         if high > rows or wide * width > columns or (high + 1) * wide + 2 > cpu.registers:
             return math.inf

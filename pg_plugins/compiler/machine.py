@@ -39,6 +39,7 @@ class Cpu(NamedTuple):
 
     @property
     def registers(self) -> int:
+        """How many vectors the CPU can hold without going to memory."""
         return 16 if self.triple.startswith("x86") and self.vector_bytes < 64 else 32
 
 
@@ -47,13 +48,14 @@ class Library:
 
     def __init__(self, cpu: Cpu, kernels: Sequence[Kernel]) -> None:
         llvm.check_jit_execution()
-        # A context holds on to all that it has seen, so each library has its own.
+        # LLVM parses the text into a "module", and keeps what it learns in a "context". That never
+        # shrinks, so each library has its own, which is freed once the machine code is made.
         with (
             llvm.create_context() as context,
             llvm.parse_assembly(text(kernels), context) as module,
         ):
             code = _shared_generator(cpu).emit_object(module)
-        # The engine only loads that code. Its own module is empty, in a context that outlives it.
+        # An "engine" puts the code where it can run. It needs a module, so it gets an empty one.
         empty = llvm.parse_assembly("", llvm.get_global_context())
         engine = llvm.create_mcjit_compiler(empty, generator(cpu))
         weakref.finalize(self, _free, engine).atexit = False
@@ -110,7 +112,7 @@ def text(kernels: Sequence[Kernel]) -> str:
 
 
 def generator(cpu: Cpu) -> Any:
-    """LLVM's code generator. Its optimiser is never run, since kernels are written as vectors."""
+    """Makes machine code. LLVM's slow search for faster loops is skipped, as ours use vectors."""
     target = llvm.Target.from_triple(cpu.triple)
     return target.create_target_machine(cpu.model, cpu.features, opt=1, jit=True)
 

@@ -227,7 +227,7 @@ def _pow(b: Builder, like: Tensor, x: Operand, exponent: Operand) -> Tensor | No
     if isinstance(exponent, float) and exponent == 0.5:
         return b.map("sqrt", x)
     if isinstance(x, float) and 0.5 <= x < 1:
-        # An optimiser's decay. So near to 1, its logarithm in float64 keeps enough digits.
+        # This is an optimiser's `beta**step`. In float64, `exp(step * log(beta))` is exact enough.
         rate = b.constant(x, like.dtype).double().log().item()
         return b.map("exp", b.map("mul", b.cast(exponent, torch.float64), rate))
     return None
@@ -285,7 +285,7 @@ def _total(b: Builder, dims: Dims, x: Tensor, *factor: Tensor) -> Tensor:
     if not axes and not factor:
         return x
     count = math.prod(x.shape[dim] for dim in axes)
-    is_long = count > (2**16 if count == x.numel() else 2**12)  # A lone sum has many lanes.
+    is_long = count > (2**16 if count == x.numel() else 2**12)  # A full sum runs in parts.
     dtype = torch.float64 if is_long and x.is_floating_point() else x.dtype
     return b.cast(b.reduce("add", axes, x, *factor, dtype=dtype), x.dtype)
 
@@ -302,7 +302,7 @@ def _mean(b: Builder, like: Tensor, x: Tensor, dims: Dims = None, *_: Any, **__:
 
 @rule("std")
 def _std(b: Builder, like: Tensor, x: Tensor, dims: Dims = None, **options: Any) -> Tensor | None:
-    if x.dtype == torch.float64:  # Only with digits to spare do equal numbers have no deviation.
+    if x.dtype == torch.float64:  # With no wider dtype, equal numbers could get a spread above 0.
         return None
     x, count = b.cast(x, torch.float64), x.numel() // like.numel()  # as torch accumulates
     centred = b.map("sub", x, b.map("div", _total(b, dims, x), count))

@@ -11,7 +11,7 @@ from torch import Tensor
 from pg_plugins.compiler import launches, passes
 from pg_plugins.compiler.ir import Step, storage, storages, tensors_in, view_of
 
-# Torch fills a dense tensor of this size in blocks, with other numbers than one at a time gives.
+# From this size on, torch fills a tensor without gaps by a method that gives other random numbers.
 _BLOCK = 16
 
 

@@ -40,7 +40,7 @@ def _type(dtype: np.dtype, width: int) -> str:
 
 @dataclass(frozen=True)
 class Value:
-    """`width` numbers side by side in a register. Each place in it is called a lane."""
+    """One number, or a vector of `width` numbers that the CPU works on at once."""
 
     f: Function
     dtype: np.dtype
@@ -100,7 +100,8 @@ class Value:
         if dtype.kind == "f":
             return self.convert("sitofp" if old.kind == "i" else "uitofp", dtype)
         if old.kind == "f":
-            # Without `freeze`, LLVM may assume that the float fits, and drop a check of an index.
+            # LLVM assumes that the float fits in an integer, and so might drop the check of an
+            # index. `freeze` makes it treat the result as some ordinary number even if not.
             whole = self.convert("fptosi", INT64)
             return self.f.emit(INT64, self.width, f"freeze {whole}").cast(dtype)
         if grows:
@@ -186,6 +187,7 @@ class Function:
         """One value that has each of these in a lane."""
         if len(numbers) == 1:
             return numbers[0]
+        # "poison" is LLVM's word for a value that has not been filled in.
         vector = replace(numbers[0], width=len(numbers), name="poison")
         for lane, number in enumerate(numbers):
             vector = self.emit(
@@ -213,7 +215,8 @@ class Function:
         i, *totals = [replace(x, name=f"%loop{n}.{k}") for k, x in enumerate(first)]
         results, following = body(i, *totals) or [], i + step
         self.lines.append(f"br {following < stop}, label %loop{n}, label %after{n}")
-        # A `phi` takes its first value on entry to the loop, and its second on every repeat.
+        # A name cannot be assigned twice, so each variable of a loop is a `phi` instruction. That
+        # gives its first value on entry to the loop, and its second on every repeat.
         self.lines[top:top] = [
             f"{x.name} = phi {_type(x.dtype, x.width)} "
             f"[{entry.name}, %{before}], [{again.name}, %{self._block}]"
@@ -223,5 +226,6 @@ class Function:
         return results
 
     def _begin(self, block: str) -> None:
+        """Writes a label, which a `br` instruction can jump to."""
         self.lines.append(f"{block}:")
         self._block = block

@@ -15,6 +15,7 @@ from pg_plugins import _torch
 from pg_plugins.optim.gradient import FlatGradient, Used, split_like
 from pg_plugins.tracing import Traced
 from pg_plugins.tracing.known import is_known
+from pg_plugins.tracing.snapshot import is_dense
 
 # These move each weight by the learning rate times something that does not depend on that rate.
 _LINEAR_IN_RATE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
@@ -27,9 +28,9 @@ _LARGE = 2**12
 class TracedOptimizer:
     """Steps `optimizer` with a flat gradient, on the CPU.
 
-    The trace takes a step at a rate of 1 on copies, and moves the weights that share of the way
-    which the real rate says. So a schedule needs no new trace. The first step, which creates the
-    optimiser's state, is its own.
+    The trace steps copies of the weights at a rate of 1, and adds the real rate times their change
+    to the weights. So a schedule needs no new trace. The optimiser itself takes the first step,
+    which creates its state.
     """
 
     def __init__(self, optimizer: optim.Optimizer, gradient: FlatGradient) -> None:
@@ -51,11 +52,16 @@ class TracedOptimizer:
         own = vars(optimizer).get("step")
         if own is not None and not hasattr(own, _torch.SCHEDULER_MARK):
             return "the optimiser's step is wrapped"
-        device = self._gradient.vector.device.type
-        return None if device == "cpu" else f"it runs on {device}"
+        if not self._gradient.vector.is_cpu:
+            return f"it runs on {self._gradient.vector.device.type}"
+        weights = [x for group in optimizer.param_groups for x in group["params"] if is_dense(x)]
+        addresses = [x.data_ptr() for x in weights if x.numel()]
+        # Torch steps such a weight twice, the second time from where the first step left it.
+        return "it has a weight twice" if len(set(addresses)) < len(addresses) else None
 
     def check(self) -> bool:
         """Whether the optimiser and its weights are as the last step left them."""
+        self._squares = math.nan  # Other code may have moved the weights since that step.
         groups, state = self._optimizer.param_groups, self._optimizer.state
         settings = [{**group, "lr": None, "params": [*group["params"]]} for group in groups]
         entries = [x for entry in state.values() for x in entry.values()]
@@ -131,6 +137,7 @@ class TracedOptimizer:
         copies = {name: _copy(_joined(tensors)) for name, tensors in held.items()}
         if counts:  # In float32, Adam's correction for its first steps would have four digits.
             copies["step"] = _copy(counts[0].double())
+        # An optimiser of the same class, with only the copies in it, does the arithmetic.
         twin: Any = object.__new__(type(optimizer))
         twin.defaults, twin.state = _TRACEABLE, defaultdict(dict, {stepped: copies})
         twin.param_groups = [optimizer.param_groups[group] | _TRACEABLE | {"params": [stepped]}]
@@ -145,10 +152,10 @@ class TracedOptimizer:
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    flat = [x.reshape(-1) for x in tensors]
+    flat = [(x if x.is_contiguous() else _copy(x)).reshape(-1) for x in tensors]
     return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """A trace takes a `clone` for the tensor itself, which it then may not change."""
+    """A real copy. A trace skips a `clone`, and then refuses to change the original."""
     return tensor.neg().neg()

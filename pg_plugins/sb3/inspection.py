@@ -73,6 +73,8 @@ def runs_foreign_code(env: VecEnv) -> bool:
         inner = vars(layer)
         layers += [inner[name] for name in ("venv", "env") if name in inner]
         layers += inner.get("envs", ())
+        if hasattr(inner.get("func"), "__dict__"):  # A Gymnasium wrapper may call an object.
+            layers.append(inner["func"])
     return False
 
 

@@ -152,7 +152,7 @@ class PolicyCalls:
         has_noise = "exploration_mat" in vars(self.policy.action_dist)
         self.takes_one_array = not (self._keys or self.context_keys or has_noise)
         self.evaluable: dict[Any, bool] = {}  # what `can_evaluate` has said of each size of rollout
-        for name in ("row_wise", "is_small", "weight_bytes", "_size"):
+        for name in ("row_wise", "is_small", "weight_blocks", "_size"):
             vars(self).pop(name, None)
 
     @cached_property
@@ -172,14 +172,12 @@ class PolicyCalls:
         return self._size < _SMALL_POLICY and not convolves and self.policy.device.type == "cpu"
 
     @cached_property
-    def weight_bytes(self) -> list[memoryview]:
+    def weight_blocks(self) -> list[Tensor]:
         """The bytes of the policy's parameters and buffers."""
         storages = (
             x.untyped_storage() for x in (*self.policy.parameters(), *self.policy.buffers())
         )
-        return [
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy().data for x in storages
-        ]
+        return [torch.empty(0, dtype=torch.uint8, device="cpu").set_(x) for x in storages]
 
     @cached_property
     def _size(self) -> int:

@@ -126,3 +126,45 @@ def test_weights_that_have_taken_different_numbers_of_steps_keep_their_own_count
             step(batch)
         assert step.optimizer.state[each.net[0].bias]["step"] == 50 + 7 - edit_at
     torch.testing.assert_close(*(x.state_dict() for x in losses), atol=1e-6, rtol=1e-5)
+
+
+def tie(loss):
+    loss.net[2].weight.data = loss.net[0].bias.data[None]
+    return loss.parameters()
+
+
+def transpose(loss):
+    loss.net[0].weight.data = loss.net[0].weight.data.t().contiguous().t()
+    return loss.parameters()
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize(
+    ("weights_of", "path"),
+    [
+        (lambda loss: [*loss.parameters(), loss.net[0].bias], "eager: it has a weight twice"),
+        (tie, "eager: it has a weight twice"),
+        (transpose, "fused"),
+    ],
+)
+def test_weights_that_lie_oddly_in_memory_move_as_in_torch(weights_of, path):
+    torch.manual_seed(0)
+    losses = [loss := Regression(), copy.deepcopy(loss)]
+    for each, trace in zip(losses, (False, True), strict=True):
+        step = GradientStep(each, optim.Adam(weights_of(each), 0.01), trace=trace)
+        for batch in batches(5):
+            step(batch)
+    torch.testing.assert_close(*(x.state_dict() for x in losses), atol=1e-6, rtol=1e-5)
+    assert step.status["optimizer"] == path
+    assert step._stepper.stayed_finite() == (path == "fused")  # Only a traced step can tell.
+
+
+def test_an_overflow_is_noticed_once_torch_has_taken_over_the_steps(monkeypatch):
+    loss = Regression()
+    step = GradientStep(loss, optim.SGD(loss.parameters(), 0.1))
+    for batch in batches(3):
+        step(batch)
+    monkeypatch.setattr(step.optimizer, "zero_grad", lambda: None)
+    step.optimizer.param_groups[0]["lr"] = 1e38
+    with pytest.raises(NotFinite, match="a weight is no longer finite"):
+        step(batch)

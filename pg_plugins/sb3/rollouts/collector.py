@@ -90,7 +90,8 @@ class Collector:
         if not self._is_unchanged:
             self.calls.check()
         observation = writer.finite_copy(observation, None, self._timestep)
-        if self._stock_add and not self.horizon.varies:
+        fills_buffer = not self.horizon.varies and self.horizon.n_steps == self.buffer.buffer_size
+        if self._stock_add and fills_buffer:
             masks = self._context and self._context.masks
             self._later = BatchedEvaluation.if_possible(
                 self.calls, self.buffer, observation, masks, self._user_env

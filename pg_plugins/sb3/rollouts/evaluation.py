@@ -30,7 +30,8 @@ class BatchedEvaluation:
         self._actions = np.zeros_like(buffer.actions) if user_env else buffer.actions
         self.copies_inputs = user_env or masks is not None
         self._masks = [] if masks is None else [np.ones((len(buffer.actions), *masks.shape), bool)]
-        self._weights = calls.weight_bytes if user_env else []
+        self._blocks = calls.weight_blocks if user_env else []
+        self._view_weights()
         self._weights_at_start = list(map(bytearray, self._weights))
 
     @classmethod
@@ -55,8 +56,8 @@ class BatchedEvaluation:
 
     def is_current(self, calls: PolicyCalls) -> bool:
         """Whether the policy of these calls is the one at the start, and unchanged."""
-        same = calls is self._calls and self._weights_at_start == self._weights
-        return same and calls.forward.holds()
+        is_in_place = calls is self._calls and calls.forward.holds()
+        return is_in_place and self._weights_at_start == self._weights
 
     def fill(self, unsquashed: Sequence[np.ndarray], has_values: bool) -> None:
         """Write the buffer's values and log-probabilities, for the policy at the start."""
@@ -78,7 +79,15 @@ class BatchedEvaluation:
             calls.evaluable[shape] = calls.row_wise and calls.can_evaluate(*self._inputs([]))
         return calls.evaluable[shape]
 
+    def _view_weights(self) -> None:
+        self._weights = [block.numpy().data for block in self._blocks]
+        self._addresses = [block.data_ptr() for block in self._blocks]
+
     def _evaluate(self, unsquashed: Sequence[np.ndarray]) -> list[np.ndarray]:
+        # `share_memory` moves a weight and frees its old place, which nothing may then touch.
+        if self._addresses != [block.data_ptr() for block in self._blocks]:
+            self._view_weights()
+            self._calls.check()
         weights, at_start = self._weights, self._weights_at_start
         changed = [] if at_start == weights else list(map(bytes, weights))
         for live, old, _ in zip(weights, at_start, changed, strict=False):
