@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -5,6 +7,16 @@ import pg_plugins._torchrl  # noqa: F401
 
 # Test workers run side by side, and the networks here are tiny.
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise go through all the libraries' objects."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

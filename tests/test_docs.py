@@ -1,11 +1,11 @@
 """The code in the README, the docs and the examples runs, and their links lead somewhere."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.scripts import run_script
 
 ROOT = Path(__file__).parents[1]
 HOME = ROOT / "docs/index.md"  # The site's, which only includes the README.
@@ -19,11 +19,12 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_code_runs(name, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPTS[name])
-    run = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
+    run_script(SCRIPTS[name], tmp_path)
+
+
+def test_a_script_that_fails_is_noticed(tmp_path):
+    with pytest.raises(AssertionError, match="exited with 1"):
+        run_script("if __name__ == '__main__': raise ValueError", tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -57,7 +57,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, (list, tuple)):
-        return tuple(map_tensors(function, item) for item in tree)
+        return tuple([map_tensors(function, item) for item in tree])
     return tree
 
 
@@ -80,8 +80,10 @@ def storages(tree: Any) -> set[int]:
 
 def identity(value: Tensor) -> Hashable:
     """Equal for two tensors that show the same elements in the same arrangement."""
-    layout = zip(value.shape, value.stride(), strict=True)
-    return value.data_ptr(), value.dtype, *((n, step if n > 1 else 0) for n, step in layout)
+    shape, strides = value.shape, value.stride()
+    if 1 in shape or 0 in shape:  # The stride of such an axis means nothing.
+        strides = tuple([step if n > 1 else 0 for n, step in zip(shape, strides, strict=True)])
+    return value.data_ptr(), value.dtype, shape, strides
 
 
 def view_of(block: Tensor, like: Tensor) -> Tensor:

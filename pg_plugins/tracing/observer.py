@@ -1,9 +1,11 @@
 """Sees every Python function that runs during a recording."""
 
+import ctypes
 import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -13,6 +15,32 @@ from pg_plugins.tracing.known import is_known_module
 
 # What these modules call is the traced function, which is replayed even if it is not a library's.
 _CALLERS = ("pg_plugins.tracing.recording", "pg_plugins.tracing.traced")
+
+# These are from Python's C API. They pause and resume all hooks that watch this thread's calls.
+_this_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_pause, _resume = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((name, ctypes.pythonapi))
+    for name in ("PyThreadState_EnterTracing", "PyThreadState_LeaveTracing")
+)
+
+
+def unobserved[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Hides a function and all that it calls from any `Observer`, and from debuggers too.
+
+    `sys.setprofile` could do that, but each switch makes Python prepare all running code afresh,
+    which took a third of a recording's time.
+    """
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        thread = _this_thread()
+        try:
+            _pause(thread)
+            return function(*args, **kwargs)
+        finally:
+            _resume(thread)
+
+    return call
 
 
 class Observer:

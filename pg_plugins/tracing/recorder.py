@@ -1,10 +1,9 @@
 """Watches one ordinary call of a function and hands each operator to a builder."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from threading import Lock
 from typing import Any, NoReturn
 
@@ -20,6 +19,7 @@ from pg_plugins.compiler.ir import Step, identity, map_tensors, storage, tensors
 from pg_plugins.compiler.operators import RANDOM_FILLS, RULES
 from pg_plugins.tracing.call_state import SideEffects
 from pg_plugins.tracing.errors import FailedCheck, NeedsIsland, Untraceable
+from pg_plugins.tracing.observer import unobserved
 
 aten = torch.ops.aten
 
@@ -68,9 +68,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
 
     @contextmanager
     def bookkeeping(self) -> Iterator[None]:
-        """A block for the tracer's own work. It is not recorded, and errors go to `fail`."""
-        profile = sys.getprofile()
-        sys.setprofile(None)
+        """A block for the tracer's own work. Its errors go to `fail`."""
         try:
             with _torch.without_function_modes():
                 yield
@@ -80,8 +78,6 @@ class OperatorRecorder(_torch.TorchDispatchMode):
             self._fail(Untraceable(str(error)))
         except Exception as error:  # If it is the function's fault, the eager call raises it.
             self._fail(Untraceable(f"an operator cannot be recorded: {error}"))
-        finally:
-            sys.setprofile(profile)
 
     def value(self, tensor: Tensor) -> Tensor:
         """Where a replay keeps `tensor`. Parameters and buffers are read where they live."""
@@ -98,6 +94,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
             self.used.add(storage(value))
         return value
 
+    @unobserved
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -257,11 +254,10 @@ class PythonCallMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        kwargs = kwargs or {}
         name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
         if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
-            with recorder.bookkeeping():
-                raise Untraceable(_READS_DATA)
+            self._refuse()
         if func is torch.lstm and len(args[0]) == 1:
             # For one step, preparing the fused kernel takes ten times as long as the arithmetic.
             with _ONEDNN_SWITCH, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -270,12 +266,21 @@ class PythonCallMode(TorchFunctionMode):
             return func(*args, **kwargs)
         # Torch reads the indices to check their range, which a replay does by itself.
         with _torch.without_dispatch_modes():
-            result, args = func(*args, **kwargs), (*args, *kwargs.values())
-            with recorder.bookkeeping():
-                if args[1:] != result.shape[-1:]:
-                    raise Untraceable(_READS_DATA)
-                recorder.note(aten.one_hot.default, args, {}, result)
+            result = func(*args, **kwargs)
+            self._note_one_hot((*args, *kwargs.values()), result)
         return result
+
+    @unobserved
+    def _refuse(self) -> None:
+        with self._recorder.bookkeeping():
+            raise Untraceable(_READS_DATA)
+
+    @unobserved
+    def _note_one_hot(self, args: tuple[Any, ...], result: Tensor) -> None:
+        with self._recorder.bookkeeping():
+            if args[1:] != result.shape[-1:]:
+                raise Untraceable(_READS_DATA)
+            self._recorder.note(aten.one_hot.default, args, {}, result)
 
 
 def _in_place(op: OpOverload) -> bool:
@@ -286,10 +291,13 @@ def _in_place(op: OpOverload) -> bool:
 def _written_by(op: OpOverload, args: Sequence[Any]) -> list[Tensor]:
     if op is aten.native_batch_norm.default:  # Its schema omits the running statistics.
         return list(tensors_in(args[3:5])) if args[5] else []
-    if Tag.inplace_view in op.tags:
-        return []
-    formal = zip(_torch.arguments_of(op), args, strict=False)
-    return list(tensors_in([arg for a, arg in formal if a.alias_info and a.alias_info.is_write]))
+    return list(tensors_in([args[n] for n in _written_positions(op) if n < len(args)]))
+
+
+@cache
+def _written_positions(op: OpOverload) -> list[int]:
+    formal = [] if Tag.inplace_view in op.tags else _torch.arguments_of(op)
+    return [n for n, x in enumerate(formal) if x.alias_info and x.alias_info.is_write]
 
 
 def _require_plain(tensor: Tensor) -> None:

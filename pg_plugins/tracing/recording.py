@@ -61,6 +61,8 @@ class RecordedCall:
                     if isinstance(error, Exception):  # The eager call will raise it again.
                         raise Untraceable(f"it raises {type(error).__name__}") from error
                     raise
+            if not self.observer.code:  # It would have seen `contextlib` at the very least.
+                raise Untraceable("Python hides its calls, as it does at a debugger's prompt")
             with recorder.bookkeeping():
                 last = cutter.finish(result)
         finally:

@@ -215,3 +215,17 @@ def test_a_staged_function_follows_both_of_its_inputs(enabled):
             expected = outer(torch.from_numpy(x))(torch.from_numpy(v))[0]
             np.testing.assert_allclose(call(v)[0], expected.detach(), rtol=1e-5, atol=1e-6)
     assert traced.replayed == enabled
+
+
+def test_nothing_is_recorded_at_a_debuggers_prompt_where_foreign_code_cannot_be_seen():
+    traced, found = Traced(lambda x: [x * 2], []), []
+
+    def prompt(*_):  # A debugger runs the user's commands inside its hook.
+        sys.settrace(previous)
+        found.extend(traced(np.ones(2, np.float32)))
+
+    previous = sys.gettrace()
+    sys.settrace(prompt)
+    (lambda: None)()
+    assert found[0].tolist() == [2, 2]
+    assert "debugger" in traced.status
