@@ -15,10 +15,12 @@ if TYPE_CHECKING:
         RecurrentPPO,
     )
     from pg_plugins.presets import preset as preset
+    from pg_plugins.sb3.envs.parallel import ParallelVecEnv as ParallelVecEnv
 
 __version__ = "0.1.0"
 __all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]
 _HOMES = dict.fromkeys(__all__, "algorithms") | {"preset": "presets", "ALGORITHMS": "runs.settings"}
+_HOMES["ParallelVecEnv"] = "sb3.envs.parallel"
 
 
 def __getattr__(name: str) -> Any:

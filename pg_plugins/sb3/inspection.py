@@ -73,6 +73,7 @@ def runs_foreign_code(env: VecEnv) -> bool:
         inner = vars(layer)
         layers += [inner[name] for name in ("venv", "env") if name in inner]
         layers += inner.get("envs", ())
+        layers += inner.get("local_envs", ())  # those of a ParallelVecEnv that no worker holds
     return False
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from pg_plugins._final_copies import copy_final_observations
 
-_IMMUTABLE = frozenset(
+IMMUTABLE = frozenset(
     {bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64}
 )
 
@@ -110,7 +110,7 @@ def _step_wait(venv: Any) -> VecEnvStepReturn:
         else:
             array[index] = observation
         is_flat = type(info) is dict and (
-            len(info) == 1 or _IMMUTABLE.issuperset(map(type, info.values()))
+            len(info) == 1 or IMMUTABLE.issuperset(map(type, info.values()))
         )
         infos.append(info.copy() if is_flat else deepcopy(info))
     return (
