@@ -46,7 +46,7 @@ def model(library: str, workload: Workload) -> Any:
 def contender(library: str, workload: Workload) -> Iterator[Work]:
     if library == ENV:
         with closing(environment(library, workload)) as env:
-            yield _stepping(env)
+            yield stepping(env)
     elif library == "Rejax":
         yield import_module("benchmarks.rejax_loop").ppo(workload)
     elif library == "TorchRL":
@@ -58,10 +58,10 @@ def contender(library: str, workload: Workload) -> Iterator[Work]:
     else:
         agent = model(library, workload)
         with closing(agent.get_env()):
-            yield _learning(agent, workload.callback and workload.callback())
+            yield learning(agent, workload.callback and workload.callback())
 
 
-def _learning(agent: Any, callback: Any) -> Work:
+def learning(agent: Any, callback: Any) -> Work:
     def learn(steps: int) -> int:
         before = agent.num_timesteps
         return agent.learn(steps, callback, reset_num_timesteps=False).num_timesteps - before
@@ -69,7 +69,7 @@ def _learning(agent: Any, callback: Any) -> Work:
     return learn
 
 
-def _stepping(env: Any) -> Work:
+def stepping(env: Any) -> Work:
     if not isinstance(env, VectorEnv):  # as in our models, so that this is a true floor
         import_module("pg_plugins.sb3.envs.quick_step").quicken_step(env)
     env.reset()

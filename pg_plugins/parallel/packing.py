@@ -4,6 +4,7 @@ Pickle takes microseconds for each NumPy array or scalar. The infos of a MuJoCo 
 scalars for that to rival the step itself, so actions and infos are first made into plain data.
 """
 
+import io
 import pickle
 import traceback
 from collections import defaultdict
@@ -21,7 +22,25 @@ def dumps(value: Any) -> bytes:
     try:
         return pickle.dumps(value)
     except pickle.PicklingError, AttributeError:
-        return cloudpickle.dumps(value)
+        _LocalPickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+
+class _LocalPickler(cloudpickle.Pickler):
+    """Keeps the identity of a class that a function defined before the fork."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            place = value.__base__, value.__qualname__, id(value)
+            return _local_class, (*place, cloudpickle.dumps(value))
+        return super().reducer_override(value)
+
+
+def _local_class(base: type, name: str, address: int, pickled: bytes) -> type:
+    for kind in type.__subclasses__(base):
+        if id(kind) == address and kind.__qualname__ == name:
+            return kind
+    return pickle.loads(pickled)
 
 
 def pack_actions(actions: Any, rows: range) -> Any:

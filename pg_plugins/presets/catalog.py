@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from pg_plugins.runs.settings import read_config
 from pg_plugins.sb3.envs import as_vec_env, is_single
+from pg_plugins.sb3.envs.parallel import ParallelVecEnv
 from pg_plugins.sb3.envs.structure import has_box, leaves
 
 FOLDER = Path(__file__).parent
@@ -83,7 +84,8 @@ def _shapes(env: EnvSummary) -> list[tuple[Any, ...]]:
 def _id_of(env: Any) -> str | None:
     if isinstance(env, gym.Env | VectorEnv):
         return getattr(env.unwrapped.spec, "id", None)
-    if isinstance(env, VecEnv) and isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+    singles = DummyVecEnv | SubprocVecEnv | ParallelVecEnv
+    if isinstance(env, VecEnv) and isinstance(env.unwrapped, singles):
         # A subprocess may be unable to send the spec, but an env's text ends with "<id>>".
         found = re.search(r"<\w+<([\w/.:-]+)>>", env.env_method("__str__", indices=0)[0])
         return found[1] if found else None
