@@ -57,7 +57,9 @@ def _is_stock_code(value: Any) -> bool:
             return _is_stock_module(value.__globals__.get("__name__", ""))
         case type():  # A NumPy type serves as a dtype.
             return issubclass(value, np.generic) or _is_stock_module(value.__module__)
-    return not callable(value)
+    if not callable(value):
+        return True
+    return hasattr(value, "cache_info") and _is_stock_code(value.__wrapped__)  # an `lru_cache`
 
 
 def _is_stock_module(name: str) -> bool:
