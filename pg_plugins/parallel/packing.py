@@ -37,7 +37,8 @@ class _LocalPickler(cloudpickle.Pickler):
 
 
 def _local_class(base: type, name: str, address: int, pickled: bytes) -> type:
-    for kind in type.__subclasses__(base):
+    subclasses: list[type] = type.__subclasses__(base)
+    for kind in subclasses:
         if id(kind) == address and kind.__qualname__ == name:
             return kind
     return pickle.loads(pickled)

@@ -65,14 +65,14 @@ class ParallelVecEnv(VecEnv):
 
         first = block.make_env(makers[0])
         columns = _columns(first.observation_space, count)
-        self._block = Block(own_rows, columns)
+        self._block: Block = Block(own_rows, columns)
         self._block.add(first)
         self.local_envs = self._block.envs
         self._workers: list[Worker] = []
-        self.closed = False
+        self.closed: bool = False
         # Unlike `weakref.finalize`, this runs before `multiprocessing` waits for its children at
         # exit, and never in a fork.
-        self._close_workers = Finalize(self, close_all, (self._workers,), exitpriority=0)
+        self._close_workers: Finalize = Finalize(self, close_all, (self._workers,), exitpriority=0)
         try:
             for rows in other_rows:
                 self._workers.append(Worker(context, rows, columns))
@@ -164,7 +164,7 @@ class ParallelVecEnv(VecEnv):
         asked = [pair for pair in zip(self._workers, shares, strict=True) if pair[1]]
         for worker, share in asked:
             worker.ask("apply", function, share, *args)
-        results = dict.fromkeys(own, iter(self._block.apply(function, own, *args)))
+        results: dict[int, Any] = dict.fromkeys(own, iter(self._block.apply(function, own, *args)))
         for worker, share in asked:
             results |= dict.fromkeys(share, iter(worker.answer()))
         return [next(results[row]) for row in rows]
