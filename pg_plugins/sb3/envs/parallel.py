@@ -158,9 +158,8 @@ class ParallelVecEnv(VecEnv):
         """Call `function(env, *args)` for each index, in the process that holds that env."""
         self._require_open()
         rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        own, *shares = (
-            [row for row in rows if row in holder.rows] for holder in (self._block, *self._workers)
-        )
+        own = [row for row in rows if row in self._block.rows]
+        shares = [[row for row in rows if row in worker.rows] for worker in self._workers]
         asked = [pair for pair in zip(self._workers, shares, strict=True) if pair[1]]
         for worker, share in asked:
             worker.ask("apply", function, share, *args)
