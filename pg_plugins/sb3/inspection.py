@@ -75,6 +75,7 @@ def runs_foreign_code(env: VecEnv) -> bool:
         layers += inner.get("envs", ())
         if hasattr(inner.get("func"), "__dict__"):  # A Gymnasium wrapper may call an object.
             layers.append(inner["func"])
+        layers += inner.get("local_envs", ())  # those of a ParallelVecEnv that no worker holds
     return False
 
 
