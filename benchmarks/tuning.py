@@ -21,7 +21,7 @@ from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.session import Session
-from pg_plugins.tuning.verdict import Estimate
+from pg_plugins.reports.statistics import Estimate
 
 CARTPOLE = "CartPole-v1"
 # The zoo's own choices for CartPole. It does not search normalisation, so neither do we.

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
         MaskablePPO,
         RecurrentPPO,
     )
+    from pg_plugins.exporting import export as export
     from pg_plugins.presets import preset as preset
 
 __version__ = "0.1.0"
 __all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]
 _HOMES = dict.fromkeys(__all__, "algorithms") | {"preset": "presets", "ALGORITHMS": "runs.settings"}
+_HOMES["export"] = "exporting"
 
 
 def __getattr__(name: str) -> Any:

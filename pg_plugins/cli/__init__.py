@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pg_plugins import __version__
-from pg_plugins.cli import evaluate, train, tune
+from pg_plugins.cli import compare, evaluate, export, train, tune
 
 _PROGRAM = "pg-plugins"
 
@@ -23,7 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog=_PROGRAM, description="Train, evaluate and tune policy-gradient agents.")
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"train": train, "evaluate": evaluate, "tune": tune}.items():
+    for module in (train, evaluate, tune, compare, export):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show where an error arose")

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from pg_plugins.tuning.verdict import Verdict, interquartile_mean
+from pg_plugins.reports.statistics import interquartile_mean
+from pg_plugins.tuning.verdict import Verdict
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():

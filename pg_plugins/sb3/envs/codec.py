@@ -52,7 +52,7 @@ class SpaceCodec:
         if is_composite(own):
             return unflatten(own, action)
         action = _reshape(action, self.action_space.shape, own.shape)
-        return np.asarray(action + getattr(own, "start", 0), dtype=own.dtype)
+        return _as_array(action + getattr(own, "start", 0)).astype(own.dtype, copy=False)
 
 
 class _Part:
@@ -77,7 +77,7 @@ class _Part:
             return value
         if self._is_image:
             return np.moveaxis(value, -1, -3)
-        value = _reshape(np.asarray(value), self._own.shape, self.plain.shape)
+        value = _reshape(_as_array(value), self._own.shape, self.plain.shape)
         return value if self._start is None else value - self._start
 
 
@@ -125,6 +125,11 @@ def _counted_from_zero(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.MultiDiscrete) and (space.nvec.ndim != 1 or space.start.any()):
         return spaces.MultiDiscrete(space.nvec.ravel())
     return space
+
+
+def _as_array(value: Any) -> Any:
+    """`np.asarray`, except for what already acts as an array, as the inputs of an export do."""
+    return value if hasattr(value, "__array_function__") else np.asarray(value)
 
 
 def _reshape(value: np.ndarray, old: Any, new: Any) -> np.ndarray:

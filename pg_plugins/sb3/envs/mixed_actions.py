@@ -1,5 +1,6 @@
 """Dict and Tuple actions, as the flat vectors that a policy and a buffer hold."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,23 +39,31 @@ def finite_bounds(bounds: np.ndarray) -> np.ndarray:
 def unflatten(space: spaces.Space, actions: np.ndarray) -> Any:
     """The action of `space` for a vector, or a list of them for a batch, as a VecEnv takes."""
     rows = actions.reshape(-1, actions.shape[-1])
-    batch = _each_env(space, iter(rows.T), len(rows))
+    batch = _each_env(space, action_parts(space, rows), len(rows))
     return batch if actions.ndim > 1 else batch[0]
 
 
-def _each_env(space: Any, columns: Iterator[np.ndarray], count: int) -> list[Any]:
+def action_parts(space: spaces.Space, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """From a batch of vectors, a batch for each of the space's `leaves`."""
+    end = 0
+    for _, leaf in leaves(space):
+        start, end = end, end + math.prod(leaf.shape)
+        values = rows[:, start:end].reshape((rows.shape[0], *leaf.shape))
+        if isinstance(leaf, spaces.Box):  # Its own dtype may hold its bounds more exactly.
+            values = values if leaf.low.dtype.kind == "f" else values.round()
+            values = np.minimum(np.maximum(values, leaf.low), leaf.high)
+        values = values.astype(leaf.dtype)
+        yield values + leaf.start if hasattr(leaf, "start") else values
+
+
+def _each_env(space: Any, batches: Iterator[np.ndarray], count: int) -> list[Any]:
     if isinstance(space, spaces.Dict):
-        parts = {key: _each_env(part, columns, count) for key, part in space.items()}
+        parts = {key: _each_env(part, batches, count) for key, part in space.items()}
         return [{key: part[env] for key, part in parts.items()} for env in range(count)]
     if isinstance(space, spaces.Tuple):
-        items = [_each_env(part, columns, count) for part in space.spaces]
+        items = [_each_env(part, batches, count) for part in space.spaces]
         return [tuple(item[env] for item in items) for env in range(count)]
-    values = np.array([next(columns) for _ in np.ndindex(space.shape)]).T
-    values = values.reshape(count, *space.shape)
-    if isinstance(space, spaces.Box):  # Its own dtype may hold its bounds more exactly.
-        values = values if space.dtype.kind == "f" else values.round()
-        values = np.minimum(np.maximum(values, space.low), space.high)
-    values = values.astype(space.dtype)
+    values = next(batches)
     if hasattr(space, "start"):
-        return list(values + space.start)
+        return list(values)
     return [values[env, ...] for env in range(count)]  # A Box of shape () takes an array too.

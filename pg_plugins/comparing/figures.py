@@ -1,0 +1,93 @@
+"""The figures of a comparison. A group has the same colour in each."""
+
+import math
+from dataclasses import astuple
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from pg_plugins.comparing.groups import Group
+from pg_plugins.reports.plots import BLUE, ORANGE, label_progress, new_figure
+from pg_plugins.reports.statistics import typical_score
+
+_COLOURS = (BLUE, ORANGE, "#1b9e77", "#c51b7d", "#e6ab02", "#7570b3", "#56b4e9", "#444444")
+_DASHES = ("-", "--", ":", "-.")
+_POINTS = 100
+_NAME_WIDTH = 44  # characters
+
+
+def scores(groups: list[Group]) -> Figure:
+    """Each group's interquartile mean and its interval, above a dot for each seed."""
+    scored = [group for group in groups if group.scores]
+    names = [fill(group.name, _NAME_WIDTH) for group in scored]
+    lines = max(name.count("\n") for name in names) + 1
+    figure, [axes] = new_figure(height=0.7 + (0.25 + 0.15 * lines) * len(scored))
+    for row, group in enumerate(scored):
+        value, low, high = astuple(typical_score(group.scores))
+        colour = _style(row)["color"]
+        axes.hlines(row, low, high, colour, linewidth=12, alpha=0.35)
+        axes.plot(value, row, "|", color=colour, markersize=16, markeredgewidth=2.5)
+        axes.plot(group.scores, [row] * len(group.scores), "o", color=colour, markersize=3.5)
+    axes.set_yticks(range(len(scored)), names, parse_math=False)
+    axes.set(xlabel="Return", ylim=(len(scored) - 0.5, -0.5))
+    return figure
+
+
+def learning_curves(groups: list[Group], kind: str) -> Figure | None:
+    """Against steps and against time. None if no run has a curve of this kind."""
+    columns = 3 if max(len(group.name) for group in groups) < 26 else 2
+    figure, panels = new_figure(2, height=3.2 + 0.22 * math.ceil(len(groups) / columns))
+    panels[1].sharey(panels[0])
+    legend = {}
+    for index, group in enumerate(groups):
+        for column, axes in enumerate(panels):
+            if (band := band_of(group, kind, column)) is not None:
+                x, middle, low, high = band
+                style = _style(index) | {"marker": "o" if len(x) == 1 else ""}
+                axes.plot(x, middle, linewidth=1.8, **style)
+                axes.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+                legend[fill(group.name, _NAME_WIDTH)] = Line2D([], [], **_style(index))
+    if not legend:
+        return None
+    for column, axes in enumerate(panels):
+        label_progress(axes, in_seconds=column == 1)
+    panels[0].set_ylabel(f"Return in {kind}")
+    box = figure.legend(
+        legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def band_of(group: Group, kind: str, column: int) -> np.ndarray | None:
+    """Steps (column 0) or seconds (1), with the interquartile mean there and its interval.
+
+    It spans only what all its runs span, since it would jump wherever one began or ended. So
+    that an unfinished run does not cut it short, those count only if no run has a score.
+    """
+    runs = [run for run in group.runs if run.is_scored] or group.runs
+    curves = [_points(run.curves[kind], column) for run in runs]
+    if not (curves := [(x, y) for x, y in curves if len(x)]):
+        return None
+    end = min(x[-1] for x, _ in curves)
+    start = max(x[0] for x, _ in curves)
+    # If the runs share no span, one point between them has the nearest return of each.
+    grid = np.linspace(start, end, _POINTS) if start < end else np.array([(start + end) / 2])
+    returns = np.transpose([np.interp(grid, x, y) for x, y in curves])
+    return np.array([grid, *zip(*(astuple(typical_score(at)) for at in returns), strict=True)])
+
+
+def _points(curve: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows at the same place are averaged, since a log may count whole seconds."""
+    curve = curve[np.isfinite(curve[:, column])]
+    x, place, counts = np.unique(curve[:, column], return_inverse=True, return_counts=True)
+    return x, np.bincount(place, curve[:, 2]) / counts
+
+
+def _style(index: int) -> dict[str, Any]:
+    turn, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}

@@ -1,0 +1,1 @@
+"""The statistics, figures and page that the tuning report and `compare` share."""
