@@ -15,13 +15,13 @@ import yaml
 
 from benchmarks.timing import header, rates, row
 from pg_plugins import PPO
+from pg_plugins.reports.statistics import Estimate
 from pg_plugins.runs.files import write_file
 from pg_plugins.runs.models import constructor_arguments
 from pg_plugins.runs.settings import Settings
 from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.session import Session
-from pg_plugins.reports.statistics import Estimate
 
 CARTPOLE = "CartPole-v1"
 # The zoo's own choices for CartPole. It does not search normalisation, so neither do we.

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,7 @@ def _number(text: str, delimiter: str) -> float:
 
 
 def _steps(text: str, delimiter: str) -> float:
-    if (steps := _number(text, delimiter)) % 1:  # as in 2.048, where the point groups the digits
+    steps = _number(text, delimiter)
+    if steps % 1 or re.fullmatch(r"\d{1,3}[.,]\d{3}", text):  # 2.000 may well mean 2000.
         raise ValueError(f"{text!r:.40} is not a whole number of steps, such as 2048")
     return steps

@@ -82,10 +82,11 @@ def band_of(group: Group, kind: str, column: int) -> np.ndarray | None:
 
 
 def _points(curve: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows at the same place are averaged, since a log may count whole seconds."""
-    curve = curve[np.isfinite(curve[:, column])]
-    x, place, counts = np.unique(curve[:, column], return_inverse=True, return_counts=True)
-    return x, np.bincount(place, curve[:, 2]) / counts
+    x, y = curve[np.isfinite(curve[:, column])].T[[column, 2]]
+    if (x % 1 == 0).all():  # A log that counts whole seconds has its rows spread over each.
+        first, end = (np.searchsorted(x, x, side) for side in ("left", "right"))
+        x = x + (np.arange(len(x)) - first) / np.maximum(end - first, 1)
+    return x, y
 
 
 def _style(index: int) -> dict[str, Any]:

@@ -38,9 +38,9 @@ class Group:
     def place(self) -> str:
         """The folder of the seeds, or else that of the first run."""
         first, *others = (run.path for run in self.runs)
-        if all(path.parent == first.parent and path.name.startswith("seed-") for path in others):
-            return shown(str(first.parent if first.name.startswith("seed-") else first))
-        return f"{shown(str(first))} and {len(others)} more"
+        if all(x.parent == first.parent and x.name.startswith("seed-") for x in (first, *others)):
+            return shown(str(first.parent))
+        return shown(f"{first} and {len(others)} more" if others else str(first))
 
 
 def groups_by_env(runs: list[Run]) -> dict[str, list[Group]]:
@@ -109,8 +109,8 @@ def _name(group: Group, groups: list[Group]) -> str:
     details = [", ".join(_detail(key, rival) for key in keys) for rival in rivals]
     if len(set(details)) < len(rivals) or max(map(len, details)) > _LONGEST_DETAIL:
         places = [rival.place for rival in rivals]
-        start = os.path.commonprefix(places).rfind(os.sep) + 1
-        details = [place[start:] for place in places]
+        ends = [os.path.basename(place) for place in places]
+        details = ends if len(set(ends)) == len(set(places)) else places
         if "model" in keys:
             details = [f"{x}, {_detail('model', g)}" for x, g in zip(details, rivals, strict=True)]
     return next(f"{name}, {x}" for x, g in zip(details, rivals, strict=True) if g is group)

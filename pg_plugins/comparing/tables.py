@@ -1,9 +1,11 @@
 """What a comparison says in words and numbers. A table is a list of rows, the header first."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from pg_plugins.comparing.groups import Group, differing, shown
-from pg_plugins.reports.statistics import MIN_SEEDS, chance_to_beat, typical_score
+from pg_plugins.reports.statistics import MIN_SEEDS, Estimate, chance_to_beat, typical_score
 
 Table = list[list[str]]
 _LATEX = str.maketrans(
@@ -24,10 +26,19 @@ def scores(groups: list[Group]) -> Table:
     for group in groups:
         count, total, steps = len(group.scores), len(group.runs), group.settings.get("steps", "")
         seeds = str(count) if count == total else f"{count} of {total}"
-        score = str(typical_score(group.scores)) if count else "none"
         steps = f"{steps:,.0f}" if isinstance(steps, int | float) else shown(steps)
-        rows.append([group.name, seeds, steps, score if count > 1 else score.split()[0], group.place])
+        score = _written(typical_score(group.scores), count) if count else "none"
+        rows.append([group.name, seeds, steps, score, group.place])
     return rows
+
+
+def _written(estimate: Estimate, seeds: int, decimals: int | None = None) -> str:
+    """The three numbers have the same decimals, by default enough for four digits."""
+    numbers = astuple(estimate)
+    if decimals is None:
+        decimals = max(3 - math.floor(math.log10(max(map(abs, numbers)) or 1)), 0)
+    value, low, high = (f"{number:z.{decimals}f}" for number in numbers)
+    return f"{value} [{low}, {high}]" if seeds > 1 else value
 
 
 def chances(groups: list[Group]) -> Table:
@@ -37,9 +48,8 @@ def chances(groups: list[Group]) -> Table:
     for index, ours in enumerate(scored):
         for theirs in scored[index + 1 :]:
             chance = chance_to_beat(ours.scores, theirs.scores)
-            has_interval = min(len(ours.scores), len(theirs.scores)) > 1
-            interval = f" [{chance.low:.2f}, {chance.high:.2f}]" if has_interval else ""
-            rows.append([ours.name, theirs.name, f"{chance.value:.2f}{interval}"])
+            seeds = min(len(ours.scores), len(theirs.scores))
+            rows.append([ours.name, theirs.name, _written(chance, seeds, decimals=2)])
     return rows
 
 
@@ -63,7 +73,7 @@ def cautions(groups: list[Group]) -> Iterator[str]:
     if paths := [shown(str(run.path)) for run in runs if run.score is None]:
         yield f"Unfinished, so not scored: {', '.join(paths)}."
     if paths := [shown(str(run.path)) for run in runs if run.score is not None]:
-        yield f"A return that is NaN or infinite counts as the worst on this env: {', '.join(paths)}."
+        yield f"A NaN or infinite return counts as the worst on this env: {', '.join(paths)}."
     counts = {len(group.scores) for group in groups}
     if 1 in counts:
         yield "One seed gives no interval."

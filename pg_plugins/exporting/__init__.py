@@ -1,12 +1,7 @@
 """A model's deterministic `predict`, as one ONNX file that needs only ONNX Runtime.
 
-| File | Job |
-|---|---|
-| `wrappers` | Which of the env's wrappers go into the file, and what to say of the others |
-| `ports` | The file's inputs and outputs |
-| `graph` | `predict` as a torch module, and its conversion |
-| `arrays` | Lets the NumPy code around the policy run on tensors |
-| `checking` | Compares the file with `predict` |
+`wrappers` and `ports` decide what the file takes and gives. `graph` records `predict`, with
+`arrays` for the NumPy code around the policy, and `checking` compares the result with `predict`.
 """
 
 import os

@@ -3,9 +3,11 @@
 import builtins
 import io
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -76,7 +78,9 @@ def converted(model: Algorithm, wrappers: Wrappers, ports: Ports) -> bytes:
     shapes = tuple({ports.batch_axis(name): batch} for name in module.example)
     try:
         with _quietly():
-            program = torch.export.export(module, (example,), dynamic_shapes=(shapes,), strict=False)
+            program = torch.export.export(
+                module, (example,), dynamic_shapes=(shapes,), strict=False
+            )
             result: Any = torch.onnx.export(program, opset_version=_OPSET, verbose=False)
     except Exception as error:
         raise ValueError(f"ONNX cannot hold this policy: {_first_cause(error)}") from error
@@ -109,8 +113,12 @@ def _quietly() -> Iterator[None]:
 
 
 def _first_cause(error: BaseException) -> str:
+    """What went wrong, and the last line outside torch that led to it."""
     while error.__cause__:
         error = error.__cause__
+    cause = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]:.300}"
     if "DataDependent" in type(error).__name__:
-        return "its Python code depends on a tensor's values. Use torch.where in place of `if`"
-    return f"{type(error).__name__}: {str(error).strip().partition('\n')[0]:.300}"
+        cause = "its Python code depends on a tensor's values. Use torch.where in place of `if`"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [x for x in frames if not Path(x.filename).is_relative_to(Path(torch.__file__).parent)]
+    return f"{cause} ({own[-1].filename}, line {own[-1].lineno})" if own else cause

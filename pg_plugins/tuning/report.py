@@ -38,7 +38,9 @@ def report_html(study: optuna.Study, plan: StudyPlan, findings: Findings, env: s
         section(
             "Importances",
             "How much each parameter sets the best completed trials apart (PED-ANOVA).",
-            image(importances, "Importance by parameter") if importances else paragraph("Too few trials differ to tell."),
+            image(importances, "Importance by parameter")
+            if importances
+            else paragraph("Too few trials differ to tell."),
         ),
         section(
             "Slices",
