@@ -18,7 +18,9 @@ def read_curve(path: Path, columns: tuple[str, str, str]) -> np.ndarray:
     lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     for top, line in enumerate(lines):  # There may be a title above the header.
         for delimiter in ",;\t":
-            header = [cell.strip(" \"'").lower() for cell in line.split(delimiter)]
+            header = [
+                cell.strip(" \"'").lower().replace(" ", "_") for cell in line.split(delimiter)
+            ]
             if columns[0] in header:
                 return _rows(path, lines, top, delimiter, [_index(header, x) for x in columns])
     raise ValueError(f"{path} has no column {columns[0]!r}. It must be CSV, saved as UTF-8")

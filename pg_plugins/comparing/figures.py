@@ -46,10 +46,10 @@ def learning_curves(groups: list[Group], kind: str) -> Figure | None:
         for column, axes in enumerate(panels):
             if (band := band_of(group, kind, column)) is not None:
                 x, middle, low, high = band
-                style = _style(index) | {"marker": "o" if len(x) == 1 else ""}
-                axes.plot(x, middle, linewidth=1.8, **style)
+                style = _style(index)
+                axes.plot(x, middle, linewidth=1.8, marker="o" if len(x) == 1 else "", **style)
                 axes.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
-                legend[fill(group.name, _NAME_WIDTH)] = Line2D([], [], **_style(index))
+                legend[fill(group.name, _NAME_WIDTH)] = Line2D([], [], **style)
     if not legend:
         return None
     for column, axes in enumerate(panels):

@@ -14,7 +14,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from pg_plugins import __version__
 from pg_plugins.exporting.arrays import TensorArray
 from pg_plugins.exporting.ports import EPISODE_START, MASKS, Ports
 from pg_plugins.exporting.wrappers import Wrappers
@@ -85,7 +84,7 @@ def converted(model: Algorithm, wrappers: Wrappers, ports: Ports) -> bytes:
     except Exception as error:
         raise ValueError(f"ONNX cannot hold this policy: {_first_cause(error)}") from error
     _label(result.model, [*module.example, *ports.outputs], ports)
-    result.model.doc_string = " ".join([f"Exported by pg_plugins {__version__}.", *wrappers.notes])
+    result.model.doc_string = " ".join(wrappers.notes)
     return result.model_proto.SerializeToString()
 
 

@@ -90,7 +90,8 @@ def _samples(space: Any, rows: int, generator: np.random.Generator) -> np.ndarra
         is_bounded = np.maximum(abs(low), abs(high)) <= _LARGEST_BOUND
         centre = np.clip(0, low, high)
         near = np.maximum(low, centre - 3), np.minimum(high, centre + 3)
-        values = generator.uniform(*np.where(is_bounded, (low, high), near), (rows, *space.shape))
+        low, high = np.where(is_bounded, (low, high), near)
+        values = generator.uniform(low, high, (rows, *space.shape))
         return (values if space.low.dtype.kind == "f" else values.round()).astype(space.dtype)
     space = deepcopy(space)  # The env's own has a generator, which must stay as it is.
     space.seed(int(generator.integers(2**31)))

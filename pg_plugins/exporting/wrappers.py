@@ -38,7 +38,7 @@ class Wrappers:
             if not lacking and (step := _observation_step(wrapper)):
                 self._steps.insert(0, step)
                 self.observation_space = wrapper.venv.observation_space
-            elif not isinstance(wrapper, _TRANSPARENT):
+            elif not _is_transparent(wrapper):
                 lacking.insert(0, type(wrapper).__name__)
         self.notes = list(_notes(model, lacking))
 
@@ -56,6 +56,11 @@ def _wrappers_of(env: Any) -> Iterator[Any]:
             yield env
         inner = vars(env)
         env = inner.get("venv", inner.get("env", inner.get("envs", [None])[0]))
+
+
+def _is_transparent(wrapper: Any) -> bool:
+    """This library's own wrappers only score or record episodes."""
+    return isinstance(wrapper, _TRANSPARENT) or type(wrapper).__module__.startswith("pg_plugins.")
 
 
 def _observation_step(wrapper: Any) -> Callable[[Any], Any] | None:

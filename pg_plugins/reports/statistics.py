@@ -60,7 +60,7 @@ def chance_to_beat(ours: ArrayLike, theirs: ArrayLike) -> Estimate:
     So the interval holds each probability that is within 1.96 of its own standard errors of the
     estimate, as Wilson's does for a proportion, with Hanley and McNeil's variance.
     """
-    wins = (np.sign(np.subtract.outer(ours, theirs)) + 1) / 2
+    wins = (np.sign(np.asarray(ours)[:, None] - np.asarray(theirs)) + 1) / 2
     value, p = float(wins.mean()), np.linspace(0, 1, 10_001)
     others = np.mean(wins.shape) - 1
     variance = p * (1 - p) * (1 + others * ((1 - p) / (2 - p) + p / (1 + p))) / wins.size

@@ -157,7 +157,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(compare):
     [
         "steps,seconds,mean_return\n1000,0.5,-1.25\n200000,2,3\n",
         "\ufeffsteps;seconds;mean_return\r\n1000;0,5;-1,25\r\n2,00E+05;2;3\r\n;;\r\n",
-        'My run,,\n\n"Mean_Return", "steps","seconds",\n3,2E5,2,\n"-1.25", 1000.0,.5,\n',
+        'My run,,\n\n"Mean Return", "steps","seconds",\n3,2E5,2,\n"-1.25", 1000.0,.5,\n',
         "steps\tseconds\tmean_return\r1000\t0.5\t-1.25\r200000\t2\t3",
     ],
 )
