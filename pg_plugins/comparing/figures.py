@@ -22,9 +22,8 @@ _NAME_WIDTH = 44  # characters
 def scores(groups: list[Group]) -> Figure:
     """Each group's interquartile mean and its interval, above a dot for each seed."""
     scored = [group for group in groups if group.scores]
-    names = [fill(group.name, _NAME_WIDTH) for group in scored]
-    lines = max(name.count("\n") for name in names) + 1
-    figure, [axes] = new_figure(height=0.7 + (0.25 + 0.15 * lines) * len(scored))
+    names, row_height = _labels(scored)
+    figure, [axes] = new_figure(height=0.7 + (0.18 + row_height) * len(scored))
     for row, group in enumerate(scored):
         value, low, high = astuple(typical_score(group.scores))
         colour = _style(row)["color"]
@@ -39,7 +38,8 @@ def scores(groups: list[Group]) -> Figure:
 def learning_curves(groups: list[Group], kind: str) -> Figure | None:
     """Against steps and against time. None if no run has a curve of this kind."""
     columns = 3 if max(len(group.name) for group in groups) < 26 else 2
-    figure, panels = new_figure(2, height=3.2 + 0.22 * math.ceil(len(groups) / columns))
+    names, row_height = _labels(groups)
+    figure, panels = new_figure(2, height=3.2 + row_height * math.ceil(len(groups) / columns))
     panels[1].sharey(panels[0])
     legend = {}
     for index, group in enumerate(groups):
@@ -49,7 +49,7 @@ def learning_curves(groups: list[Group], kind: str) -> Figure | None:
                 style = _style(index)
                 axes.plot(x, middle, linewidth=1.8, marker="o" if len(x) == 1 else "", **style)
                 axes.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
-                legend[fill(group.name, _NAME_WIDTH)] = Line2D([], [], **style)
+                legend[names[index]] = Line2D([], [], **style)
     if not legend:
         return None
     for column, axes in enumerate(panels):
@@ -87,6 +87,12 @@ def _points(curve: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray]:
         first, end = (np.searchsorted(x, x, side) for side in ("left", "right"))
         x = x + (np.arange(len(x)) - first) / np.maximum(end - first, 1)
     return x, y
+
+
+def _labels(groups: list[Group]) -> tuple[list[str], float]:
+    """The names, broken into lines, and the height of the tallest in inches."""
+    names = [fill(group.name, _NAME_WIDTH) for group in groups]
+    return names, 0.22 + 0.17 * max(name.count("\n") for name in names)
 
 
 def _style(index: int) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class Run:
     """One seed's run.
 
     Attributes:
-        settings: By their dotted names, without the seed. "model" is the scored file's name.
+        settings: By their dotted names, without the seed. "model" is the scored file's name,
+            and "from" is any model that the run started from.
         score: The model's mean return, or None if the run is unfinished.
         curves: Rows of steps, seconds and return, under `TRAINING` and `EVALUATION`.
     """
@@ -74,6 +75,8 @@ def _read(model: Path, is_named: bool) -> Run:
     for key in ("algo", "env"):
         if not isinstance(settings.get(key), str):
             raise ValueError(f"{folder.settings} names no {key}")
+    if (origin := folder.path / "origin.yaml").exists():
+        settings["from"] = read_config(origin).get("model")
     seed = settings.pop("seed", None)
     score = _saved_score(folder, settings.get("steps")) if model == folder.model else None
     if score is None and is_named:

@@ -53,6 +53,8 @@ def write_onnx(model: Algorithm, path: Path) -> Exported:
         )
     if path.is_dir() or path.resolve().suffix.lower() != ".onnx":
         raise ValueError(f"{path.resolve()} must be a file whose name ends in .onnx")
+    if not all(weight.isfinite().all() for weight in model.policy.parameters()):
+        raise ValueError("The model has diverged: some of its weights are NaN or infinite.")
     generators = Generators(torch.device("cpu"))
     generators.adopt_global_states(None)
     with generators.in_use(None):  # This undoes any draws that the user's layers make.

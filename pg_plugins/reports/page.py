@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterable
 from html import escape
@@ -43,10 +44,16 @@ def paragraph(text: str) -> str:
 def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     def line(tag: str, cells: Iterable[Any]) -> str:
         texts = (f"{cell:.5g}" if isinstance(cell, float) else str(cell) for cell in cells)
-        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+        return "<tr>" + "".join(_cell(tag, text) for text in texts) + "</tr>"
 
     body = "".join(line("td", row) for row in rows)
     return f"<div><table>{line('th', header)}{body}</table></div>"
+
+
+def _cell(tag: str, text: str) -> str:
+    """A number stays on one line with its interval."""
+    style = ' style="white-space: nowrap"' if re.fullmatch(r"\S+ \[\S+, \S+\]", text) else ""
+    return f"<{tag}{style}>{escape(text)}</{tag}>"
 
 
 def folded(summary: str, text: str) -> str:

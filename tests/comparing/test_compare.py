@@ -110,6 +110,12 @@ def test_a_repeated_seed_is_not_a_further_sample(compare):
     assert "PPO, before 2 1,000 1.500 [" in text
 
 
+def test_a_run_that_started_from_a_model_stands_apart(compare):
+    write("runs", [1, 2])
+    Path("runs/seed-1/origin.yaml").write_text("model: /old.zip")
+    assert "PPO, from=/old.zip 1 1,000 2.000" in compare("runs")
+
+
 def test_names_and_settings_stay_text(compare):
     write("<b>$\\x{$\x1b日本", [1], env="<i>&", note="<script>" * 9)
     write("_plain", [2], env="<i>&")

@@ -173,6 +173,9 @@ def test_what_the_file_cannot_hold_is_refused_and_the_old_file_stays(path):
     branching = tiny("A2C", Game(), policy_kwargs={"features_extractor_class": Branching})
     with pytest.raises(ValueError, match=r"depends on a tensor's values.*test_export.py, line"):
         export(branching, path)
+    branching.policy.action_net.bias.data[0] = torch.nan
+    with pytest.raises(ValueError, match="has diverged"):
+        export(branching, path)
     assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
 
 
