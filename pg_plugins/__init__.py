@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         MaskablePPO,
         RecurrentPPO,
     )
+    from pg_plugins.exporting import export as export
     from pg_plugins.presets import preset as preset
     from pg_plugins.sb3.envs.parallel import ParallelVecEnv as ParallelVecEnv
 
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = ["A2C", "NPG", "PPO", "REINFORCE", "TRPO", "ActorCritic", "MaskablePPO", "RecurrentPPO"]
 _HOMES = dict.fromkeys(__all__, "algorithms") | {"preset": "presets", "ALGORITHMS": "runs.settings"}
 _HOMES["ParallelVecEnv"] = "sb3.envs.parallel"
+_HOMES["export"] = "exporting"
 
 
 def __getattr__(name: str) -> Any:
