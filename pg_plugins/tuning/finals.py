@@ -12,13 +12,13 @@ from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
 from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.workers import Workers
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT
 from pg_plugins.tuning.plan import StudyPlan, StudyStage
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.tasks import Tasks
 from pg_plugins.tuning.verdict import Verdict, interquartile_mean
-from pg_plugins.tuning.workers import Workers
 
 Curves = list[list[float] | None]  # One for each seed; None where the run diverged.
 

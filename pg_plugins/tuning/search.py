@@ -16,12 +16,12 @@ from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
+from pg_plugins.runs.workers import Workers
 from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.presence import killed, present
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.storage import HEARTBEAT_SECONDS, one_commit
 from pg_plugins.tuning.tasks import Tasks, TrialOutcome
-from pg_plugins.tuning.workers import Workers
 
 COUNTED = (TrialState.COMPLETE, TrialState.PRUNED)
 _POLL_SECONDS = 0.5

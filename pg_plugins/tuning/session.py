@@ -19,6 +19,7 @@ from pg_plugins.runs.files import write_file
 from pg_plugins.runs.models import algorithm_class, constructor_arguments
 from pg_plugins.runs.named import by_name
 from pg_plugins.runs.settings import Settings, read_settings
+from pg_plugins.runs.workers import Workers
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.finals import Finals
 from pg_plugins.tuning.folder import StudyFolder, identity_of, refuse_another
@@ -28,7 +29,6 @@ from pg_plugins.tuning.search import COUNTED, Search
 from pg_plugins.tuning.storage import Address
 from pg_plugins.tuning.tasks import Tasks
 from pg_plugins.tuning.verdict import Verdict
-from pg_plugins.tuning.workers import Workers
 from pg_plugins.tuning.zoo import zoo_config
 
 DEFAULT_NAME = "pg-plugins"
