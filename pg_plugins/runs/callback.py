@@ -1,84 +1,112 @@
-"""The callback that logs, checkpoints and shows the progress of a run between updates."""
+"""The callback that keeps a run's folder: between updates, it logs, evaluates and checkpoints."""
 
 import math
 import time
-from typing import Any
+from collections.abc import Callable
 
 from stable_baselines3.common.callbacks import BaseCallback
-from tqdm import tqdm
 
-from pg_plugins.runs.files import write_file
+from pg_plugins.runs.best import Budget, Evaluations
+from pg_plugins.runs.diagnosis import record_scales
 from pg_plugins.runs.folder import RunFolder
-from pg_plugins.runs.interrupts import StopRequest
 from pg_plugins.runs.log import RETURN, RunLog
-from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.progress import Progress
+from pg_plugins.runs.tracking import Trackers
 
 CHECKPOINT_SECONDS = 10.0
 MAX_LOG_ROWS = 2000
 
 
 class RunCallback(BaseCallback):
-    """Logs after each update. Pass `log_interval=None`, since SB3 would log before it."""
+    """Logs after each update. Pass `log_interval=None`, since SB3 would log before it.
+
+    Args:
+        record_start: Writes the run's settings. It is called just before the first checkpoint.
+    """
 
     passive = True
 
     def __init__(
         self,
         folder: RunFolder,
-        settings: Settings,
-        command: dict[str, Any] | None,
+        total: int,
+        record_start: Callable[[], None],
         log: RunLog,
-        bar: tqdm,
-        stop: StopRequest,
+        evaluations: Evaluations,
+        trackers: Trackers,
+        progress: Progress,
     ) -> None:
         super().__init__()
-        self._folder, self._settings, self._log = folder, settings, log
-        self._command, self._bar, self._stop = command, bar, stop
-        self._updated_step = 0  # `num_timesteps` after the latest finished update.
-        self._saved_step = 0
+        self._folder, self._total, self._record_start = folder, total, record_start
+        self._log, self._evaluations, self._trackers = log, evaluations, trackers
+        self._progress = progress
         self._saved_time = -math.inf  # The first update is saved, so a bad folder shows early.
         self._rollout_ended = False
 
     def _on_training_start(self) -> None:
-        self._updated_step = self._saved_step = self.model.num_timesteps
-        self.logger.output_formats.append(self._log)
+        # `num_timesteps` at the start, after the latest finished update, and in model.zip.
+        self._start = self._updated_step = self._saved_step = self.model.num_timesteps
+        self._budget = Budget(self._start, self._total, self._log.now())
+        self.logger.output_formats += [self._log, self._trackers]
 
     def _on_rollout_start(self) -> None:
-        self._record_update()
+        if self._record_update():
+            self._evaluate()
         if time.monotonic() - self._saved_time >= CHECKPOINT_SECONDS:
             self._checkpoint()
 
     def _on_step(self) -> bool:
-        return not self._stop.signal_number
+        return True
 
     def _on_rollout_end(self) -> None:
         self._rollout_ended = True
+        if self._is_row_due():
+            record_scales(self.model)
 
     def _on_training_end(self) -> None:
         self._record_update()
-        self.model.num_timesteps = self._updated_step  # Leave out an unfinished rollout.
         self._checkpoint()
 
-    def _record_update(self) -> None:
+    def _is_row_due(self) -> bool:
+        steps = self._updated_step, self.model.num_timesteps
+        before, now = (step * MAX_LOG_ROWS // self._total for step in steps)
+        return now > before
+
+    def _record_update(self) -> bool:
+        """Returns whether an update has finished since the last call."""
         if not self._rollout_ended:
-            return
+            return False
         self._rollout_ended = False
-        previous, step, total = self._updated_step, self.model.num_timesteps, self._settings.steps
-        self._updated_step = step
-        if step * MAX_LOG_ROWS // total > previous * MAX_LOG_ROWS // total:
+        if self._is_row_due():
             self.model.dump_logs()
-            if (mean := self._log.rows[-1].get(RETURN)) is not None:
-                self._bar.set_postfix_str(f"mean return {mean:.5g}", refresh=False)
-        self._bar.update(min(step, total) - previous)
+        self._updated_step = self.model.num_timesteps
+        self._progress(self._updated_step, self._log.rows[-1].get(RETURN) if self._log.rows else None)
+        return True
+
+    def _evaluate(self) -> None:
+        """Evaluate if there is time for it. Saving a new best model counts as part of that."""
+        step, seconds = self._updated_step, round(self._log.now(), 4)
+        if not (allowance := self._budget.allowance(step, seconds, self.model)):
+            return
+        start = time.perf_counter_ns()
+        with self._log.paused():
+            mean = self._evaluations.add(self.model, seconds, allowance)
+            self._trackers.evaluated(step, mean)
+            if self._evaluations.best_step == step:
+                self._checkpoint()
+        self.model.start_time += (nanoseconds := time.perf_counter_ns() - start)  # for time/fps
+        self._budget.spend(step, nanoseconds / 1e9)
 
     def _checkpoint(self) -> None:
-        """Save the model last, so that a saved model always has its settings and its log."""
+        """Save the model after its settings and its tables, so that it always has them."""
         if self._updated_step == self._saved_step:
             return
-        if not self._folder.settings.exists():
-            write_file(self._folder.settings, self._settings.to_data())
-            if self._command is not None:
-                write_file(self._folder.command, self._command)
+        if self._saved_step == self._start:
+            self._record_start()
         self._log.save()
+        if self._evaluations.rows or self._folder.evaluations.exists():
+            self._evaluations.save()
         self.model.save(self._folder.model)
+        self._evaluations.keep_best(self._updated_step)
         self._saved_step, self._saved_time = self._updated_step, time.monotonic()
+        self._trackers.flush()

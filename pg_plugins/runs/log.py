@@ -1,7 +1,10 @@
-"""A run's log: one row of SB3's logger values for each update, kept as CSV."""
+"""A run's tables, kept as CSV: SB3's logger values for each update, and the evaluations."""
 
 import csv
 import io
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +17,65 @@ RETURN = "rollout/ep_rew_mean"
 _ELAPSED = "time/time_elapsed"
 
 
-class RunLog(KVWriter):
-    """Continues the log at `path` from `step`. It drops rows newer than the checkpoint."""
+class Table:
+    """Continues the file at `path` from `step`. It drops rows newer than that checkpoint.
 
-    def __init__(self, path: Path, step: int) -> None:
-        self.path = path
-        self.rows = _read(path, step) if step and path.exists() else []
-        self._seconds_before = int(self.rows[-1].get(_ELAPSED) or 0) if self.rows else 0
+    The first of `columns` holds the steps. Those columns must hold numbers.
+    """
 
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0
-    ) -> None:
-        row = {STEPS: step} | filter_excluded_keys(key_values, key_excluded, "csv")
-        if _ELAPSED in row:
-            row[_ELAPSED] += self._seconds_before
-        self.rows.append(row)
+    def __init__(self, path: Path, step: int, *columns: str) -> None:
+        self.path, self._columns = path, columns
+        self.rows: list[dict[str, Any]] = self._read(step) if step and path.exists() else []
 
     def save(self) -> None:
         """Replace the file atomically, so that a killed process leaves no half-written row."""
-        columns = {STEPS: None} | {key: None for row in self.rows for key in row}
+        columns = dict.fromkeys([*self._columns, *(key for row in self.rows for key in row)])
         text = io.StringIO()
         writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.rows)
         write_file(self.path, text.getvalue())
 
+    def column(self, name: str) -> dict[int, float]:
+        """The column's numbers, by step."""
+        rows = (row for row in self.rows if row.get(name) not in (None, ""))
+        return {int(row[self._columns[0]]): float(row[name]) for row in rows}
+
+    def _read(self, last_step: int) -> list[dict[str, Any]]:
+        steps, *others = self._columns
+        try:
+            with self.path.open(encoding="utf-8-sig", newline="") as file:
+                rows = [row for row in csv.DictReader(file) if int(row[steps]) <= last_step]
+            return [row | {name: float(row[name]) for name in others} for row in rows]
+        except (KeyError, TypeError, ValueError, csv.Error) as error:
+            raise ValueError(f"{self.path} is damaged ({error!r}): move it away to resume") from error
+
+
+class RunLog(Table, KVWriter):
+    """The logger's values, and the clock of the run, which counts only time spent on training."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        super().__init__(path, step, STEPS)
+        self.seconds = max(self.column(_ELAPSED).values(), default=0.0)  # at the latest row
+        self._clock_start = time.perf_counter() - self.seconds
+
+    def now(self) -> float:
+        return time.perf_counter() - self._clock_start
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._clock_start += time.perf_counter() - start
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0
+    ) -> None:
+        self.seconds = round(self.now(), 4)
+        row = filter_excluded_keys(key_values, key_excluded, "csv")
+        self.rows.append({STEPS: step} | row | {_ELAPSED: self.seconds})
+
     def close(self) -> None:
         """There is no open file."""
-
-    def returns(self) -> dict[int, float]:
-        """The mean return of the latest episodes, by step."""
-        rows = (row for row in self.rows if row.get(RETURN) not in (None, ""))
-        return {int(row[STEPS]): float(row[RETURN]) for row in rows}
-
-
-def _read(path: Path, last_step: int) -> list[dict[str, Any]]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            return [row for row in csv.DictReader(file) if int(row[STEPS]) <= last_step]
-    except (KeyError, TypeError, ValueError, csv.Error) as error:
-        raise ValueError(f"{path} is damaged ({error!r}): move it away to resume") from error

@@ -1,134 +1,142 @@
-"""A run from start to finish, or from its latest checkpoint."""
+"""A run in its folder, from the start or from its latest checkpoint to its result."""
 
-import secrets
 import sys
-from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
-from tqdm import tqdm
-
+from pg_plugins.functional.errors import NotFinite
+from pg_plugins.runs import tracking
+from pg_plugins.runs.best import Evaluations
 from pg_plugins.runs.callback import RunCallback
 from pg_plugins.runs.curve import draw_curve
-from pg_plugins.runs.envs import make_env, make_envs, seed_envs
+from pg_plugins.runs.diagnosis import diagnose
+from pg_plugins.runs.envs import make_envs
 from pg_plugins.runs.evaluation import Score, evaluate
 from pg_plugins.runs.files import write_file
-from pg_plugins.runs.folder import RunFolder, default_folder
+from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import Interrupted, StopRequest, deferred_signals
-from pg_plugins.runs.log import RunLog
-from pg_plugins.runs.models import build_model, completed, load_model
-from pg_plugins.runs.settings import Settings, read_config
-from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
+from pg_plugins.runs.learning import learn, starting_model
+from pg_plugins.runs.log import RETURN, RunLog
+from pg_plugins.runs.progress import Progress, progress_bar, steps_at_end
+from pg_plugins.runs.request import Claim, Request
 
 
 @dataclass(frozen=True)
-class PresetRequest:
-    """The settings that the user gave, when a preset supplies the others."""
+class Outcome:
+    folder: RunFolder
+    steps: int
+    score: Score
+    best_steps: int | None
+    best_score: Score | None  # None if the run was never evaluated.
+    diagnosis: list[str]
 
-    given: dict[str, Any]
-    note: str  # Shown when a run starts.
-
-    @property
-    def command(self) -> dict[str, Any]:
-        """The settings that identify a run to resume. The seed is compared separately."""
-        return {key: value for key, value in self.given.items() if key not in ("seed", "device")}
+    def to_data(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"steps": self.steps} | asdict(self.score)
+        if self.best_score:
+            data["best"] = {"steps": self.best_steps} | asdict(self.best_score)
+        return data
 
 
-def train(
-    settings: Settings, out: Path | None = None, request: PresetRequest | None = None
-) -> tuple[RunFolder, Score]:
-    """Train in `out`, resuming the run there if it was stopped, and score the model."""
-    with closing(make_env(settings)) as sample:
-        observations = sample.observation_space
+def train(request: Request, out: Path | None = None, progress: Progress | None = None) -> Outcome:
+    """Train in `out`, resuming or extending the run there, and score its models.
 
-    def wanted(folder: RunFolder, saved: Settings | None) -> Settings:
-        own = _as_started(settings, saved, folder, request) if saved and request else settings
-        return completed(_seeded(own, saved), observations)
-
-    def differences(folder: RunFolder, saved: Settings) -> list[str]:
-        return completed(saved, observations).differences(wanted(folder, saved))
-
-    claim = RunFolder(out).claimed(differences) if out else default_folder(settings, differences)
-    with claim as folder:
-        run = wanted(folder, folder.saved_settings())
-        if request and not folder.settings.exists():
-            print(request.note, file=sys.stderr)
-        with closing(make_envs(run)) as env:
-            model = _starting_model(folder, run, env)
-            with deferred_signals() as stop:
-                _learn(model, folder, run, request.command if request else None, stop)
+    If `progress` is given, it takes the place of the progress bar and of the notes.
+    """
+    tracking.prepare(request.track)
+    with request.claimed(out) as claim, ExitStack() as until_scored:
+        folder, settings = claim.folder, claim.settings
+        checkpoint = folder.model if folder.model.exists() else None
+        with closing(make_envs(settings)) as env:
+            model = starting_model(settings, env, checkpoint, claim.origin)
+            records = _Records(claim, model)
+            if progress is None and (note := claim.note(model.num_timesteps)):
+                print(note, file=sys.stderr)
+            until_scored.enter_context(records.trackers.opened(request.track, folder, settings))
+            with deferred_signals() as stop, records.kept(stop, progress) as callback:
+                learn(model, settings, stop, [callback])
         if stop.signal_number:
             raise Interrupted(_what_is_kept(folder, model.num_timesteps), stop.signal_number)
-        score = evaluate(folder.model, run)
-        write_file(folder.result, {"steps": model.num_timesteps} | asdict(score))
-    return folder, score
+        return records.finish()
 
 
-def _as_started(
-    settings: Settings, saved: Settings, folder: RunFolder, request: PresetRequest
-) -> Settings:
-    """The saved settings if this same command started the run, even if its preset changed."""
-    if not folder.command.exists() or read_config(folder.command) != request.command:
-        return settings
-    device = {"device": settings.arguments.get("device", "auto")}
-    return replace(saved, seed=settings.seed, arguments=saved.arguments | device)
+class _Records:
+    """All that a run writes and sends about a model, which is trained elsewhere."""
 
+    def __init__(self, claim: Claim, model: Any) -> None:
+        self._claim, self._folder, self._settings = claim, claim.folder, claim.settings
+        self._model, self._start = model, model.num_timesteps
+        self._title = f"{type(model).__name__} on {self._settings.env}"
+        claim.check_steps(self._start)
+        self._log = RunLog(self._folder.log, self._start)
+        self._evaluations = Evaluations(self._folder, self._settings, self._start)
+        self._evaluations.is_on = claim.request.evaluates
+        self.trackers = tracking.Trackers()
 
-def _seeded(settings: Settings, saved: Settings | None) -> Settings:
-    if settings.seed is not None:
-        return settings
-    return replace(settings, seed=saved.seed if saved else secrets.randbelow(SEED_LIMIT))
+    @contextmanager
+    def kept(self, stop: StopRequest, progress: Progress | None) -> Iterator[RunCallback]:
+        """The callback that keeps the folder while the model learns in this block."""
+        folder, log, evaluations = self._folder, self._log, self._evaluations
+        end = steps_at_end(self._model, self._settings.steps)
+        bar = nullcontext(progress) if progress else progress_bar(self._title, self._start, end)
+        evaluations.stop = stop
+        record_start = partial(self._claim.record, self._start)
+        try:
+            with closing(evaluations), bar as show:
+                evaluations.keep_best(self._start)
+                evaluations.add_unlisted_best(log.seconds_at)
+                if self._claim.passes_an_end(self._start):  # It may never have been evaluated.
+                    self._evaluate_checkpoint()
+                log.start_clock()
+                total = self._settings.steps
+                yield RunCallback(
+                    folder, total, record_start, log, evaluations, self.trackers, show
+                )
+        except NotFinite:
+            for line in self._diagnosis(solved=False):
+                print(line, file=sys.stderr)
+            raise
+        finally:
+            if folder.model.exists() and not folder.result.exists():
+                log.save()
+                self._draw_curve()
 
+    def finish(self) -> Outcome:
+        """Score the last model and the best one on fresh episodes, and mark the run finished."""
+        folder, steps = self._folder, self._model.num_timesteps
+        with closing(self._evaluations):
+            self._evaluate_checkpoint()
+        self._draw_curve()
+        score = evaluate(folder.model, self._settings)
+        best_steps, best = self._evaluations.best_step, None
+        if best_steps is not None and folder.best_model.exists():
+            best = score if best_steps == steps else evaluate(folder.best_model, self._settings)
+        goal = self._claim.request.goal
+        diagnosis = self._diagnosis(None if goal is None else score.mean_return >= goal)
+        outcome = Outcome(folder, steps, score, best_steps, best, diagnosis)
+        self.trackers.send({"result": outcome.to_data()}, steps)
+        if steps == self._start:  # There was nothing left to train, so nothing has recorded it.
+            self._claim.record(steps)
+        write_file(folder.result, outcome.to_data())
+        return outcome
 
-def _starting_model(folder: RunFolder, settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
-    seed = settings.seed or 0
-    if not folder.model.exists():
-        model = build_model(settings, env)
-        seed_envs(env, seed)
-        return model
-    model = load_model(folder.model, settings, env)
-    # The envs start afresh; with the run's own seed they would replay its first episodes.
-    env.seed(fitting_seed(seed + model.num_timesteps, env.num_envs))
-    print(f"Resuming from step {model.num_timesteps:,} in {folder.path}", file=sys.stderr)
-    return model
+    def _evaluate_checkpoint(self) -> None:
+        """Evaluate the model, which must be the one in model.zip."""
+        step = self._model.num_timesteps
+        if (mean := self._evaluations.add(self._model, self._log.seconds_at(step))) is not None:
+            self._evaluations.save()
+            self._evaluations.keep_best(step)
+            self.trackers.evaluated(step, mean)
 
+    def _draw_curve(self) -> None:
+        title = f"{self._title}, seed {self._settings.seed}"
+        draw_curve(self._folder.curve, self._log.column(RETURN), self._evaluations.returns, title)
 
-def _learn(
-    model: OnPolicyAlgorithm,
-    folder: RunFolder,
-    settings: Settings,
-    command: dict[str, Any] | None,
-    stop: StopRequest,
-) -> None:
-    start = model.num_timesteps
-    log = RunLog(folder.log, start)
-    title = f"{type(model).__name__} on {settings.env}"
-    bar = tqdm(
-        desc=title,
-        total=settings.steps,
-        initial=min(start, settings.steps),
-        unit=" steps",
-        unit_scale=True,
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-    )
-    try:
-        if start < settings.steps:
-            # Without a reset, SB3 adds the steps so far to the total, so schedules carry on.
-            model.learn(
-                settings.steps - start,
-                RunCallback(folder, settings, command, log, bar, stop),
-                log_interval=None,  # type: ignore[arg-type]
-                reset_num_timesteps=start == 0,
-            )
-            model.logger.close()
-    finally:
-        bar.close()
-        if folder.model.exists():
-            log.save()
-            draw_curve(folder.curve, log.returns(), f"{title}, seed {settings.seed}")
+    def _diagnosis(self, solved: bool | None) -> list[str]:
+        return diagnose(self._log, self._settings, self._model.action_space, solved)
 
 
 def _what_is_kept(folder: RunFolder, step: int) -> str:

@@ -1,0 +1,134 @@
+"""Evaluating a run as it goes, within a share of its time, and keeping its best model."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from statistics import fmean
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from pg_plugins.runs.evaluation import evaluation_envs, play
+from pg_plugins.runs.files import write_file
+from pg_plugins.runs.folder import RunFolder
+from pg_plugins.runs.interrupts import StopRequest
+from pg_plugins.runs.log import Table
+from pg_plugins.runs.models import load_model
+from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED, Settings
+from pg_plugins.sb3.generators import Generators
+
+SHARE = 0.1  # of the time spent on training
+MAX_EVALUATIONS = 50
+# Every evaluation plays the same episodes. The final report has others, or it would flatter the
+# model that these chose.
+SELECTION_SEED = 2 * EVALUATION_SEED
+
+
+class Budget:
+    """Decides when there is time for an evaluation. It counts from the step `start`."""
+
+    def __init__(self, start: int, total: int, seconds: float) -> None:
+        self._start, self._total, self._start_seconds = start, total, seconds
+        self._latest_step, self._spent, self._latest_cost = start, 0.0, 0.0
+
+    def allowance(self, step: int, seconds: float, model: Any) -> float:
+        """The seconds after which an evaluation must be given up, or 0 if none may start now."""
+        before, now = (at * MAX_EVALUATIONS // self._total for at in (self._latest_step, step))
+        if now == before:
+            return 0.0
+        trained = seconds - self._start_seconds
+        pace = trained / (step - self._start)
+        # Until one has been timed, a step of evaluation is taken to cost what one of training does.
+        cost = self._latest_cost or EVALUATION_EPISODES * _episode_length(model) * pace
+        # As much again is set aside for the evaluation that follows the last update.
+        left = SHARE * pace * (self._total - self._start) - self._spent - cost
+        return left if cost <= min(left, SHARE * trained - self._spent) else 0.0
+
+    def spend(self, step: int, seconds: float) -> None:
+        self._latest_step, self._latest_cost = step, seconds
+        self._spent += seconds
+
+
+class _GivenUp(Exception):
+    pass
+
+
+class Evaluations(Table):
+    """The run's evaluations.csv and best_model.zip.
+
+    A new best is saved in this order: its row, model.zip, and then `keep_best` copies that.
+    Wherever a kill falls, the next start drops the row or finishes the copy.
+    """
+
+    def __init__(self, folder: RunFolder, settings: Settings, step: int, stop: StopRequest) -> None:
+        super().__init__(folder.evaluations, step, "steps", "seconds", "mean_return")
+        self._folder, self._settings, self._stop = folder, settings, stop
+        self._env: VecEnv | None = None
+        self._exits = ExitStack()
+        self.is_on = True
+
+    @property
+    def returns(self) -> dict[int, float]:
+        return self.column("mean_return")
+
+    @property
+    def best_step(self) -> int | None:
+        """That of the highest score. Of equal ones, the first."""
+        scores = {step: mean for step, mean in self.returns.items() if not math.isnan(mean)}
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def keep_best(self, saved_step: int) -> None:
+        """Copy model.zip, which is at `saved_step`, if it is the best so far."""
+        if saved_step == self.best_step:
+            write_file(self._folder.best_model, self._folder.model.read_bytes())
+
+    def add_unlisted_best(self, seconds_at: Callable[[int], float]) -> None:
+        """Score a best_model.zip whose table is gone, so that it yields only to a better one."""
+        if self._folder.best_model.exists() and not self.rows:
+            model = load_model(self._folder.best_model, self._settings, None)
+            self.add(model, seconds_at(model.num_timesteps))
+            self.is_on = bool(self.rows)
+
+    def add(self, model: Any, seconds: float, allowance: float = math.inf) -> float | None:
+        """Score the model as it is now, unless that is done, or takes over `allowance` seconds."""
+        if not self.is_on or model.num_timesteps in self.returns or self._stop.signal_number:
+            return None
+        deadline = time.perf_counter() + allowance
+
+        def check(*_: Any) -> None:
+            if self._stop.signal_number or time.perf_counter() > deadline:
+                raise _GivenUp
+
+        # The envs may draw from the global generators, which hold the states of the training.
+        own = Generators(model.device)
+        own.adopt_global_states(None)
+        try:
+            with own.in_use(None):
+                score = play(model, self._envs(), EVALUATION_EPISODES, SELECTION_SEED, True, check)
+        except _GivenUp:
+            return None
+        except ValueError as error:  # For one, a simulator may allow only one copy of itself.
+            print(f"\nThe run goes on without evaluations: {error}", file=sys.stderr)
+            self.is_on = False
+            return None
+        step, mean = model.num_timesteps, score.mean_return
+        self.rows.append({"steps": step, "seconds": seconds, "mean_return": mean})
+        return mean
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def _envs(self) -> VecEnv:
+        """Side by side is quicker, but the machine may have no room for more than training has."""
+        if self._env is None:
+            counts = range(1, self._settings.n_envs + 1)
+            count = max(n for n in counts if EVALUATION_EPISODES % n == 0)
+            self._env = self._exits.enter_context(closing(evaluation_envs(self._settings, count)))
+        return self._env
+
+
+def _episode_length(model: Any) -> float:
+    """The mean length of the latest training episodes, or infinity if none has ended."""
+    return fmean([episode["l"] for episode in model.ep_info_buffer] or [math.inf])

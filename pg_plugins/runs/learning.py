@@ -1,0 +1,73 @@
+"""The part of a run that learns. It writes no file, and knows of no folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from pg_plugins.runs.envs import seed_envs
+from pg_plugins.runs.interrupts import StopRequest
+from pg_plugins.runs.models import build_model, load_model, make_callbacks
+from pg_plugins.runs.origin import Origin
+from pg_plugins.runs.settings import Settings
+from pg_plugins.sb3.envs.seeds import fitting_seed
+
+
+def starting_model(
+    settings: Settings, env: VecEnv, checkpoint: Path | None, origin: Origin | None
+) -> OnPolicyAlgorithm:
+    """The model in `checkpoint`, or else a new one, with the weights of any `origin`."""
+    seed = settings.seed or 0
+    if checkpoint:
+        model = load_model(checkpoint, settings, env)
+        # The envs start afresh; with the run's own seed they would replay its first episodes.
+        env.seed(fitting_seed(seed + model.num_timesteps, env.num_envs))
+        return model
+    model = build_model(settings, env)
+    if origin:
+        origin.copy_into(model, settings)
+    seed_envs(env, seed)
+    return model
+
+
+def learn(
+    model: OnPolicyAlgorithm,
+    settings: Settings,
+    stop: StopRequest,
+    observers: Sequence[BaseCallback] = (),
+) -> None:
+    """Train up to the settings' steps. `observers` must call `dump_logs`, if they want a log."""
+    start = model.num_timesteps
+    if start < settings.steps:
+        # Without a reset, SB3 adds the steps so far to the total, and schedules span that.
+        model.learn(
+            settings.steps - start,
+            [_StopOnRequest(stop), *observers, *make_callbacks(settings)],
+            log_interval=None,  # type: ignore[arg-type]
+            reset_num_timesteps=start == 0,
+        )
+        model.logger.close()
+
+
+class _StopOnRequest(BaseCallback):
+    """Stops at the next step, and leaves the unfinished rollout out of the model's count."""
+
+    passive = True
+
+    def __init__(self, stop: StopRequest) -> None:
+        super().__init__()
+        self._stop = stop
+
+    def _on_training_start(self) -> None:
+        self._updated_step = self.model.num_timesteps
+
+    def _on_step(self) -> bool:
+        return not self._stop.signal_number
+
+    def _on_rollout_end(self) -> None:
+        self._updated_step = self.model.num_timesteps
+
+    def _on_training_end(self) -> None:
+        self.model.num_timesteps = self._updated_step
