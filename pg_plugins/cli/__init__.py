@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from pg_plugins import __version__
 from pg_plugins.cli import evaluate, train, tune
+from pg_plugins.runs.own_code import OwnCode
 
 _PROGRAM = "pg-plugins"
 
@@ -26,6 +27,14 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in {"train": train, "evaluate": evaluate, "tune": tune}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument(
+            "--import",
+            dest="imports",
+            metavar="FILE_OR_MODULE",
+            action="append",
+            default=[],
+            help="import your code, so that settings can name it as module.Name; repeat for more",
+        )
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
         command.set_defaults(run=module.run)
     return parser
@@ -35,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        with OwnCode.of(arguments.imports).active():
+            arguments.run(arguments)
     except KeyboardInterrupt as stop:
         print(f"Interrupted: {stop}" if str(stop) else "Interrupted", file=sys.stderr)
         return getattr(stop, "status", 128 + signal.SIGINT)

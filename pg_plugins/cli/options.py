@@ -14,7 +14,9 @@ def path(text: str) -> Path:
 
 
 def add_settings_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--algo", metavar="NAME", help=f"algorithm: {', '.join(ALGORITHMS)}")
+    parser.add_argument(
+        "--algo", metavar="NAME", help=f"algorithm: {', '.join(ALGORITHMS)}, or module.Name"
+    )
     parser.add_argument("--env", metavar="ID", help="Gymnasium env, such as CartPole-v1")
     parser.add_argument(
         "--set",

@@ -1,29 +1,45 @@
 """From settings to a model."""
 
 import inspect
+import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins import algorithms
-from pg_plugins.runs.named import CLASSES, named_class, schedule
+from pg_plugins.runs.envs import make_envs
+from pg_plugins.runs.named import CLASSES, is_stock, named_class, schedule
 from pg_plugins.runs.settings import ALGORITHMS, RUN_KEYS, Settings, spelling_hints
+from pg_plugins.runs.wrappers import listed
 from pg_plugins.runs.yaml_data import unquoted
+
+_NOT_IMPORTED = r"needs (\S+)\.([^\s.]+), which this program has not defined or imported"
 
 
 def algorithm_class(settings: Settings) -> Any:
-    return getattr(algorithms, ALGORITHMS[settings.algo])
+    return named_class("algo", settings.algo)
+
+
+def family(algorithm: type) -> str | None:
+    """The name of the algorithm of ours that a class is, or extends."""
+    names = (base.__name__.lower() for base in algorithm.__mro__ if _is_ours(base))
+    return next((name for name in names if name in ALGORITHMS), None)
 
 
 def completed(settings: Settings, observation_space: spaces.Space) -> Settings:
     """The settings with the policy and the algorithm's defaults written out."""
-    defaults = _defaults(algorithm_class(settings))
+    if settings.vec_env_wrapper and settings.env and not settings.policy:
+        with closing(make_envs(settings, 1)) as env:  # They may change the kind of observation.
+            observation_space = env.observation_space
+    # The user's constructor may pass other values to its parent than the parent's defaults.
+    defaults = default_arguments(algorithm_class(settings), inherited=False)
     plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str | None)}
     return replace(
         settings,
@@ -36,11 +52,14 @@ def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
     """A new model. Any problem with the settings raises ValueError."""
     algorithm = algorithm_class(settings)
     arguments = constructor_arguments(settings)
-    policy = _policy_for(settings, env.observation_space)
+    policy: Any = _policy_for(settings, env.observation_space)
+    if "." in policy:
+        policy = named_class("policy", policy)
     try:
         return algorithm(policy, env, seed=settings.seed, **arguments)
     except Exception as error:
-        hints = spelling_hints(arguments.keys() - _defaults(algorithm), str(error), "run", RUN_KEYS)
+        unknown = arguments.keys() - default_arguments(algorithm)
+        hints = spelling_hints(unknown, str(error), "run", RUN_KEYS)
         raise ValueError(f"cannot build {algorithm.__name__}: {error}{hints}") from error
 
 
@@ -52,12 +71,27 @@ def load_model(
         return algorithm_class(settings).load(path, env, device, trust=trust)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"Cannot load {path}: {error}") from error
+    except ValueError as error:
+        if not (missing := re.search(_NOT_IMPORTED, str(error))):
+            raise
+        module, name = missing.groups()
+        source = "with the script that defines it" if module == "__main__" else module
+        raise ValueError(
+            f"Cannot load {path}: it needs {module}.{name}. If you trust that code, add "
+            f"--import {source}"
+        ) from error
+
+
+def make_callbacks(settings: Settings, folder: Path | None = None) -> list[BaseCallback]:
+    """New callbacks for `learn`. A stock one that writes files needs the run's `folder`."""
+    callbacks = listed(settings, "callback")
+    return [entry.build(folder=folder) for entry in callbacks if folder or not entry.paths]
 
 
 def constructor_arguments(settings: Settings) -> dict[str, Any]:
     """The algorithm's keyword arguments, with classes and schedules in place of their names."""
     algorithm = algorithm_class(settings)
-    defaults = _defaults(algorithm)
+    defaults = default_arguments(algorithm)
     arguments: dict[str, Any] = {}
     for name, value in settings.arguments.items():
         if name.startswith("_"):
@@ -71,17 +105,29 @@ def constructor_arguments(settings: Settings) -> dict[str, Any]:
     return arguments
 
 
-def _defaults(cls: Any) -> dict[str, Any]:
-    """The constructor's optional arguments, with the keyword-only ones that its bases take."""
+def default_arguments(cls: Any, inherited: bool = True) -> dict[str, Any]:
+    """The constructor's optional arguments, with the keyword-only ones that its bases take.
+
+    A constructor of the user's that has `**kwargs` is taken to offer its parent's, if `inherited`.
+    """
     defaults: dict[str, Any] = {}
-    left_out = (*RUN_KEYS, *getattr(cls, "_unused_settings", ()))
-    for base in cls.__mro__:
-        for name, parameter in inspect.signature(base.__init__).parameters.items():
-            offered = base is cls or parameter.kind is parameter.KEYWORD_ONLY
+    left_out, takes_all = (*RUN_KEYS, *getattr(cls, "_unused_settings", ())), True
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        parameters = inspect.signature(base.__init__).parameters
+        for name, parameter in parameters.items():
+            offered = takes_all or parameter.kind is parameter.KEYWORD_ONLY
             hidden = name in left_out or name.startswith("_")
             if offered and not hidden and parameter.default is not parameter.empty:
                 defaults.setdefault(name, parameter.default)
+        if is_stock(base):
+            takes_all = False
+        elif not (inherited and any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
+            break
     return defaults
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("pg_plugins.algorithms")
 
 
 def _argument(name: str, value: Any, default: Any) -> Any:
@@ -103,7 +149,7 @@ def _argument(name: str, value: Any, default: Any) -> Any:
 def _policy_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("net_arch") is not None:
         _check_net_arch(given["net_arch"])
-    defaults = _defaults(RecurrentActorCriticPolicy)  # It takes all that the others do.
+    defaults = default_arguments(RecurrentActorCriticPolicy)  # It takes all that the others do.
     return {name: _argument(name, value, defaults.get(name)) for name, value in given.items()}
 
 

@@ -1,19 +1,29 @@
 """The classes and schedules that settings give by name."""
 
 import math
+import re
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+import gymnasium as gym
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnvWrapper
 from torch import nn, optim
 from torchrl.objectives import LossModule
 from torchrl.objectives.value import ValueEstimatorBase
 
+from pg_plugins import algorithms
+from pg_plugins.runs.own_code import OwnCode, is_within
+from pg_plugins.runs.settings import ALGORITHMS, LIST_KEYS
 from pg_plugins.runs.yaml_data import unquoted
+from pg_plugins.sb3.base import Algorithm
 
-# Argument -> the base of the classes that it takes, and the only modules in which they are sought.
+# Argument -> the base of the classes that it takes, and the modules that have the stock ones.
 CLASSES: dict[str, tuple[type, list[str]]] = {
     "activation_fn": (nn.Module, ["torch.nn.modules.activation"]),
     "optimizer_class": (
@@ -25,34 +35,106 @@ CLASSES: dict[str, tuple[type, list[str]]] = {
     "loss_class": (LossModule, ["pg_plugins.objectives"]),
     "advantage_class": (ValueEstimatorBase, ["pg_plugins.estimators"]),
 }
+_BASES: dict[str, type] = {key: base for key, (base, _) in CLASSES.items()} | {
+    "algo": Algorithm,
+    "policy": BasePolicy,
+    "env_wrapper": gym.Wrapper,
+    "vec_env_wrapper": VecEnvWrapper,
+    "callback": BaseCallback,
+}
+_WRAPPER_KEYS = ("env_wrapper", "vec_env_wrapper")  # These also take functions.
+_WRAPPER_MODULES = (
+    "gymnasium.wrappers",
+    "sb3_contrib.common.wrappers.time_feature",
+    *(f"stable_baselines3.common.{name}" for name in ("atari_wrappers", "monitor", "vec_env")),
+)
+_LIBRARIES = ("gymnasium", "pg_plugins", "sb3_contrib", "stable_baselines3", "torch", "torchrl")
+_SHORT_FORMS = ("nn", "optim", "th")
 
 
-def named_class(argument: str, name: Any) -> type:
-    """The class that `name` stands for. ReLU, relu, nn.ReLU and torch.nn.ReLU are the same."""
+def named_class(argument: str, name: Any) -> Any:
+    """The class that `name` stands for: a stock one, or the user's `module.Name`.
+
+    ReLU, relu, nn.ReLU and torch.nn.ReLU are the same. A wrapper of the user's may be a function.
+    """
     if isinstance(name, type):
         return name
     choices = _choices(argument)
-    wanted = str(name).rpartition(".")[2].replace("_", "").lower()
-    for key, value in choices.items():
-        if key.lower() == wanted:
-            return value
-    raise ValueError(f"unknown {argument} {name!r}: choose from {', '.join(sorted(choices))}")
+    try:
+        found = _stock(argument, str(name), choices) or OwnCode.current().find(str(name))
+    except LookupError as error:
+        others = f", or choose from {', '.join(sorted(choices))}" if choices else ""
+        raise ValueError(f"unknown {argument} {name!r}: {error}{others}") from None
+    base, may_be_function = _BASES[argument], argument in _WRAPPER_KEYS
+    if not (
+        issubclass(found, base) if isinstance(found, type) else may_be_function and callable(found)
+    ):
+        kind = f"a subclass of {base.__module__}.{base.__name__}"
+        raise ValueError(
+            f"{argument} must be {kind}{' or a function' * may_be_function}, and {name} is not"
+        )
+    return found
+
+
+def named_function(argument: str, name: str) -> Callable[..., Any]:
+    """The user's function `module.name`."""
+    try:
+        found = OwnCode.current().find(name)
+    except LookupError as error:
+        raise ValueError(f"unknown {argument} {name!r}: {error}") from None
+    if isinstance(found, type) or not callable(found):
+        raise ValueError(f"{argument} must be a function, and {name} is not")
+    return found
+
+
+def is_stock(cls: type) -> bool:
+    return is_within(cls.__module__, _LIBRARIES)
 
 
 def by_name(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Arguments given in Python, with names in place of the classes that have one."""
+    """Settings given in Python as plain data. The active `OwnCode` keeps what is the user's."""
+    return {key: _named(str(key).rpartition(".")[2], value) for key, value in arguments.items()}
 
-    def named(key: str, value: Any) -> Any:
-        if key == "policy_kwargs" and isinstance(value, dict):
-            return by_name(value)
-        choices = _choices(key) if key in CLASSES else {}
-        return next((name for name, cls in choices.items() if cls is value), value)
 
-    return {key: named(key, value) for key, value in arguments.items()}
+def _named(key: str, value: Any) -> Any:
+    if key in ("policy_kwargs", "space") and isinstance(value, dict):
+        return by_name(value)
+    if key not in (*_BASES, *Algorithm._schedules, "target_kl", "metric"):
+        return value
+    if isinstance(value, list | tuple):  # Wrappers, or the choices of a search.
+        return [_named(key, item) for item in value]
+    if isinstance(value, dict) and key in LIST_KEYS:
+        return {_named(key, name): arguments for name, arguments in value.items()}
+    if not callable(value):
+        return value
+    stock = Algorithm.policy_aliases if key == "policy" else _choices(key)
+    name = next((name for name, cls in stock.items() if cls is value), None)
+    return name or OwnCode.current().add(value)
+
+
+def _stock(argument: str, name: str, choices: dict[str, type]) -> type | None:
+    module, _, last = name.rpartition(".")
+    if name in OwnCode.current().objects:
+        return None
+    if not module or is_within(module, (*_LIBRARIES, *_SHORT_FORMS)):
+        for key, value in choices.items():
+            if key.lower() == last.replace("_", "").lower():
+                return value
+    packages = (*_WRAPPER_MODULES, "sb3_contrib.common.wrappers")
+    if argument not in _WRAPPER_KEYS or not is_within(module, packages):
+        return None
+    try:
+        found = getattr(import_module(module), last)
+    except (ImportError, AttributeError) as error:
+        raise LookupError(error) from None
+    is_wrapper = isinstance(found, type) and is_within(found.__module__, _WRAPPER_MODULES)
+    return found if is_wrapper else None
 
 
 def _choices(argument: str) -> dict[str, type]:
-    base, modules = CLASSES[argument]
+    if argument == "algo":
+        return {key: getattr(algorithms, name) for key, name in ALGORITHMS.items()}
+    base, modules = CLASSES.get(argument, (object, []))
     return {
         key: value
         for module in modules
@@ -62,13 +144,18 @@ def _choices(argument: str) -> dict[str, type]:
     }
 
 
-def schedule(argument: str, value: Any) -> float | LinearSchedule:
-    """A number, `{start: A, end: B}` with an optional `end_fraction`, or `lin_A` for A to 0."""
+def schedule(argument: str, value: Any) -> float | Callable[[float], float]:
+    """A number, `{start: A, end: B}` with an optional `end_fraction`, `lin_A` for A to 0, or the
+    user's function of the progress remaining."""
     if _is_number(constant := unquoted(value)):
         return constant
     given = value if isinstance(value, dict) else {}
     if isinstance(value, str) and value.startswith("lin_"):
         given = {"start": value.removeprefix("lin_"), "end": 0}
+    elif isinstance(value, str) and re.fullmatch(
+        r"[^\W\d][\w.-]*\.[^\W\d]\w*|.+\.<lambda>_*", value
+    ):
+        return named_function(argument, value)
     line = {"end_fraction": 1} | {key: unquoted(number) for key, number in given.items()}
     if (
         line.keys() != {"start", "end", "end_fraction"}

@@ -7,20 +7,26 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
+from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.yaml_data import read_yaml, unquoted
+from pg_plugins.runs.zoo_files import is_zoo_file, translated, zoo_entry
 
 _CLASS_NAMES = "A2C NPG PPO REINFORCE TRPO ActorCritic MaskablePPO RecurrentPPO"
 ALGORITHMS = {name.lower(): name for name in _CLASS_NAMES.split()}  # by their names in settings
+LIST_KEYS = ("env_wrapper", "vec_env_wrapper", "callback")
 EVALUATION_EPISODES = 10
 EVALUATION_SEED = 1_000_000
 
 # The names in the RL Baselines3 Zoo, and of sb3-contrib's modules.
 _ALIASES = {"ppolstm": "recurrentppo", "pporecurrent": "recurrentppo", "ppomask": "maskableppo"}
+# Written only when set, so that stored studies keep their identity and their finished runs.
+_OPTIONAL = (*LIST_KEYS, "frame_stack")
 _TEXT_ARGUMENTS = ("device", "tensorboard_log")
 _RANGES = {
     "steps": (1, 10**15),
     "seed": (0, 2**32 - 1),
     "n_envs": (1, 10**4),
+    "frame_stack": (1, 1000),
     "episodes": (1, 10**6),
 }
 
@@ -37,6 +43,11 @@ class Settings:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     policy: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    # Each entry of these lists is "module.Name", or {"module.Name": {argument: value}}.
+    env_wrapper: list[Any] = field(default_factory=list)
+    vec_env_wrapper: list[Any] = field(default_factory=list)
+    frame_stack: int | None = None
+    callback: list[Any] = field(default_factory=list)
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:
@@ -55,13 +66,18 @@ class Settings:
         for key in ("algo", "env", "policy"):
             if not isinstance(own.get(key), str | None):
                 raise ValueError(f"{key} must be a name, not {own[key]!r}")
-        algo = re.sub("[-_]", "", own["algo"].lower())
-        own["algo"] = _ALIASES.get(algo, algo)
-        if own["algo"] not in ALGORITHMS:
-            raise ValueError(f"unknown algo {data['algo']!r}: choose from {', '.join(ALGORITHMS)}")
-        for key in ("seed", "env_kwargs"):
+        own["algo"] = _algorithm(own["algo"])
+        if own["algo"] not in ALGORITHMS and "." not in own["algo"]:
+            raise ValueError(
+                f"unknown algo {data['algo']!r}: choose from {', '.join(ALGORITHMS)}, or name a "
+                "class of yours as module.Name"
+            )
+        for key in ("seed", "env_kwargs", *_OPTIONAL):
             if own.get(key) is None:
                 own.pop(key, None)
+        for key in own.keys() & LIST_KEYS:
+            entries = own[key] if isinstance(own[key], list) else [own[key]]
+            own[key] = [_entry(key, entry) for entry in entries]
         for key in own.keys() & _RANGES:
             own[key] = whole_number(key, own[key])
         for key, value in data.items():
@@ -70,14 +86,14 @@ class Settings:
         return cls(**own, arguments=arguments)
 
     def to_data(self) -> dict[str, Any]:
-        data = asdict(self)
+        data = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}
         arguments = data.pop("arguments")
         return data | arguments
 
     def only(self, keys: Iterable[str]) -> dict[str, Any]:
         """The values of `keys`, after `from_data` has checked and converted them."""
         data = self.to_data()
-        return {key: data[key] for key in keys}
+        return {key: data.get(key) for key in keys}
 
     def differences(self, other: Self) -> list[str]:
         """Phrases such as "gamma is 0.9, not 0.99". The device may change in mid-run."""
@@ -102,15 +118,24 @@ def read_settings(config: Path | None, overrides: Iterable[tuple[str, Any]] = ()
 def read_data(config: Path | None, overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Just what the file and the overrides say, unchecked and with no defaults."""
     overrides = list(overrides)
-    data = read_config(config) if config else {}
+    data, given = read_config(config) if config else {}, dict(overrides)
+    if config and is_zoo_file(data):
+        env, entry = zoo_entry(config, data, given.get("env"))
+        data = _named_values(f"the entry for {env} in {config}", entry) | {"env": env}
+        if _algorithm(config.stem) in ALGORITHMS:  # The Zoo names its files so.
+            data.setdefault("algo", config.stem)
     # Gymnasium imports the module in "module:Env-v0", and a file must not get code run.
-    if ":" in str(data.get("env")) and "env" not in dict(overrides):
-        raise ValueError(
-            f"{config}: the env {data['env']!r} imports a module. If you trust it, name it "
-            "with --env"
-        )
-    for key, value in overrides:
-        data = assigned(data, key.split("."), value)
+    for key in {"env", "eval_env"} - given.keys():
+        module, colon, _ = str(data.get(key)).partition(":")
+        if colon and not OwnCode.current().covers(module):
+            raise ValueError(
+                f"{config}: the env {data[key]!r} imports a module. If you trust it, add "
+                f"--import {module}, or name it with --env"
+            )
+    data = translated(data)
+    for override in overrides:
+        for key, value in translated(dict([override])).items():
+            data = assigned(data, key.split("."), value)
     return data
 
 
@@ -135,6 +160,25 @@ def spelling_hints(names: Iterable[str], error: str, owner: str, keys: Iterable[
     refused = (name.lower() for name in names if repr(name) in error)
     matches = (match for name in refused for match in get_close_matches(name, keys, n=1))
     return "".join(f" The {owner} also has the setting {match!r}." for match in matches)
+
+
+def _algorithm(name: str) -> str:
+    """One of ours in its usual spelling. The user's `module.Name` stays as it is."""
+    algo = re.sub("[-_]", "", name.lower())
+    return name if "." in name else _ALIASES.get(algo, algo)
+
+
+def _entry(key: str, entry: Any) -> Any:
+    """A wrapper or callback in the Zoo's syntax, as just its name if it has no arguments."""
+    if isinstance(entry, str):
+        return entry
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise ValueError(
+            f"{key} takes module.Name, or `module.Name:` with its arguments indented under it, "
+            f"or a list of those, not {entry!r:.80}"
+        )
+    [(name, arguments)] = _named_values(key, entry).items()
+    return name if arguments in (None, {}) else {name: _named_values(name, arguments)}
 
 
 def _named_values(name: str, value: Any) -> dict[str, Any]:

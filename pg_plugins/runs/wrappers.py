@@ -1,0 +1,109 @@
+"""The wrappers and callbacks that settings list, with their arguments."""
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from pg_plugins.runs.named import is_stock, named_class, named_function
+from pg_plugins.runs.settings import Settings
+
+_RESULTS: dict[str, type] = {
+    "env_wrapper": gym.Env,
+    "vec_env_wrapper": VecEnv,
+    "callback": BaseCallback,
+}
+# These are all the arguments with which Gymnasium's and SB3's wrappers and callbacks name files.
+_PATHS = ("video_folder", "filename", "save_path", "log_path", "best_model_save_path")
+_PREFIX = "name_prefix"
+_FUNCTIONS = ("func", "episode_trigger", "step_trigger", "record_video_trigger")
+_RUNNING = (VecNormalize, gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One entry of `env_wrapper`, `vec_env_wrapper` or `callback`."""
+
+    key: str
+    name: str
+    make: Any
+    arguments: dict[str, Any]
+    paths: tuple[str, ...]  # The arguments that say where in the run's folder it writes.
+
+    def is_a(self, *kinds: type) -> bool:
+        return isinstance(self.make, type) and issubclass(self.make, kinds)
+
+    def placed(self, folder: Path | None) -> dict[str, Any]:
+        """The arguments, with their paths in `folder`. With no folder, those are left out."""
+        arguments = {k: v for k, v in self.arguments.items() if k not in self.paths}
+        for key in self.paths if folder else ():
+            assert folder is not None
+            path = (folder / self.arguments[key]).resolve()
+            if folder.resolve() not in path.parents:  # A link leads out.
+                raise _outside(self.name, key, self.arguments[key])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            arguments[key] = str(path)
+        return arguments
+
+    def build(self, *inner: Any, folder: Path | None = None) -> Any:
+        arguments = self.placed(folder)
+        try:
+            made = self.make(*inner, **arguments)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+            raise ValueError(f"cannot make the {self.key} {self.name}: {problem}") from error
+        if not isinstance(made, kind := _RESULTS[self.key]):
+            raise ValueError(
+                f"the {self.key} {self.name} must return a {kind.__name__}, not {made!r:.80}"
+            )
+        return made
+
+
+def listed(settings: Settings, key: str) -> list[Listed]:
+    """The entries under `key`, checked as far as they can be before they are built."""
+    entries = getattr(settings, key)
+    pairs = ((entry, {}) if isinstance(entry, str) else (*entry.items(),)[0] for entry in entries)
+    return [_checked(key, name, dict(arguments)) for name, arguments in pairs]
+
+
+def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
+    make = named_class(key, name)
+    bases = [base for base in getattr(make, "__mro__", ()) if is_stock(base)]
+    if set(bases) & set(_RUNNING):
+        raise ValueError(
+            f"{name} keeps running statistics, which the model would be saved without. Leave it "
+            "out, and set normalize_observations or normalize_rewards"
+        )
+    # A subclass of the user's passes these on to its stock base.
+    stock = {p for base in bases for p in inspect.signature(base.__init__).parameters}
+    given = [argument for argument in arguments if argument in stock]
+    paths = tuple(a for a in given if a in _PATHS and arguments[a] is not None)
+    for argument in given:
+        value = arguments[argument]
+        if argument in paths and not _is_inner_path(value):
+            raise _outside(name, argument, value)
+        if argument == _PREFIX and not (_is_inner_path(value) and Path(value).name == value):
+            raise ValueError(f"{name}: {_PREFIX} must be a file's name alone, not {value!r}")
+        if argument in _FUNCTIONS and isinstance(value, str):
+            arguments[argument] = named_function(argument, value)
+        if argument == "shape" and isinstance(value, list):  # YAML has no tuples.
+            arguments[argument] = tuple(value)
+    return Listed(key, name, make, arguments, paths)
+
+
+def _is_inner_path(value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    path = Path(value)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts
+
+
+def _outside(name: str, argument: str, value: Any) -> ValueError:
+    return ValueError(
+        f"{name}: {argument} must be a relative path that stays inside the run's folder, such as "
+        f"'extra', not {value!r}"
+    )
