@@ -4,7 +4,7 @@ import argparse
 import re
 
 from pg_plugins.cli.options import add_settings_options, overrides, path
-from pg_plugins.runs.folder import BEST_SETTINGS, RunFolder
+from pg_plugins.runs.folder import model_at, settings_beside
 from pg_plugins.runs.settings import (
     EVALUATION_EPISODES,
     EVALUATION_SEED,
@@ -30,14 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     episodes, seed = (whole_number(name, getattr(arguments, name)) for name in ("episodes", "seed"))
-    is_folder = arguments.model.is_dir()
-    folder = RunFolder(arguments.model if is_folder else arguments.model.parent)
-    model = folder.model if is_folder else arguments.model
-    if not model.is_file():
-        raise ValueError(f"there is no model at {model}")
-    config = next((f for f in (folder.settings, folder.path / BEST_SETTINGS) if f.exists()), None)
+    model = model_at(arguments.model)
+    config = settings_beside(model)
     if config is None and not (arguments.algo and arguments.env):
-        raise ValueError(f"{model} has no {folder.settings.name} beside it: pass --algo and --env")
+        raise ValueError(f"{model} has no settings.yaml beside it: pass --algo and --env")
     changes = overrides(arguments, "algo", "env")
     for key, _ in changes:
         if key.partition(".")[0] not in _CHANGEABLE:

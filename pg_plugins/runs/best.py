@@ -4,13 +4,14 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from statistics import fmean
 from typing import Any
 
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins.runs.evaluation import evaluation_envs, play
+from pg_plugins.runs.envs import make_envs
+from pg_plugins.runs.evaluation import play
 from pg_plugins.runs.files import write_file
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import StopRequest
@@ -62,12 +63,10 @@ class Evaluations(Table):
     Wherever a kill falls, the next start drops the row or finishes the copy.
     """
 
-    def __init__(self, folder: RunFolder, settings: Settings, step: int, stop: StopRequest) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, step: int, is_on: bool) -> None:
         super().__init__(folder.evaluations, step, "steps", "seconds", "mean_return")
-        self._folder, self._settings, self._stop = folder, settings, stop
+        self._folder, self._settings, self.is_on = folder, settings, is_on
         self._env: VecEnv | None = None
-        self._exits = ExitStack()
-        self.is_on = True
 
     @property
     def returns(self) -> dict[int, float]:
@@ -89,16 +88,22 @@ class Evaluations(Table):
         if self._folder.best_model.exists() and not self.rows:
             model = load_model(self._folder.best_model, self._settings, None)
             self.add(model, seconds_at(model.num_timesteps))
-            self.is_on = bool(self.rows)
+            self.is_on = bool(self.rows)  # Without its score, nothing may replace it.
 
-    def add(self, model: Any, seconds: float, allowance: float = math.inf) -> float | None:
+    def add(
+        self,
+        model: Any,
+        seconds: float,
+        allowance: float = math.inf,
+        stop: StopRequest | None = None,
+    ) -> float | None:
         """Score the model as it is now, unless that is done, or takes over `allowance` seconds."""
-        if not self.is_on or model.num_timesteps in self.returns or self._stop.signal_number:
+        if not self.is_on or model.num_timesteps in self.returns:
             return None
         deadline = time.perf_counter() + allowance
 
         def check(*_: Any) -> None:
-            if self._stop.signal_number or time.perf_counter() > deadline:
+            if (stop and stop.signal_number) or time.perf_counter() > deadline:
                 raise _GivenUp
 
         # The envs may draw from the global generators, which hold the states of the training.
@@ -106,6 +111,7 @@ class Evaluations(Table):
         own.adopt_global_states(None)
         try:
             with own.in_use(None):
+                set_random_seed(SELECTION_SEED)
                 score = play(model, self._envs(), EVALUATION_EPISODES, SELECTION_SEED, True, check)
         except _GivenUp:
             return None
@@ -118,14 +124,16 @@ class Evaluations(Table):
         return mean
 
     def close(self) -> None:
-        self._exits.close()
+        if self._env is not None:
+            self._env.close()
+        self._env = None
 
     def _envs(self) -> VecEnv:
         """Side by side is quicker, but the machine may have no room for more than training has."""
         if self._env is None:
             counts = range(1, self._settings.n_envs + 1)
             count = max(n for n in counts if EVALUATION_EPISODES % n == 0)
-            self._env = self._exits.enter_context(closing(evaluation_envs(self._settings, count)))
+            self._env = make_envs(self._settings, count, training=False)
         return self._env
 
 

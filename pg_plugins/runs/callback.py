@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable
 
-from stable_baselines3.common.callbacks import BaseCallback
-
 from pg_plugins.runs.best import Budget, Evaluations
 from pg_plugins.runs.diagnosis import record_scales
 from pg_plugins.runs.folder import RunFolder
+from pg_plugins.runs.interrupts import StopRequest
+from pg_plugins.runs.learning import StopCallback
 from pg_plugins.runs.log import RETURN, RunLog
 from pg_plugins.runs.progress import Progress
 from pg_plugins.runs.tracking import Trackers
@@ -17,14 +17,12 @@ CHECKPOINT_SECONDS = 10.0
 MAX_LOG_ROWS = 2000
 
 
-class RunCallback(BaseCallback):
+class RunCallback(StopCallback):
     """Logs after each update. Pass `log_interval=None`, since SB3 would log before it.
 
     Args:
         record_start: Writes the run's settings. It is called just before the first checkpoint.
     """
-
-    passive = True
 
     def __init__(
         self,
@@ -35,8 +33,9 @@ class RunCallback(BaseCallback):
         evaluations: Evaluations,
         trackers: Trackers,
         progress: Progress,
+        stop: StopRequest,
     ) -> None:
-        super().__init__()
+        super().__init__(stop)
         self._folder, self._total, self._record_start = folder, total, record_start
         self._log, self._evaluations, self._trackers = log, evaluations, trackers
         self._progress = progress
@@ -44,26 +43,27 @@ class RunCallback(BaseCallback):
         self._rollout_ended = False
 
     def _on_training_start(self) -> None:
+        super()._on_training_start()
         # `num_timesteps` at the start, after the latest finished update, and in model.zip.
         self._start = self._updated_step = self._saved_step = self.model.num_timesteps
+        self._log.start_clock()
         self._budget = Budget(self._start, self._total, self._log.now())
         self.logger.output_formats += [self._log, self._trackers]
 
     def _on_rollout_start(self) -> None:
-        if self._record_update():
+        if self._record_update() and self._evaluations.is_on:
             self._evaluate()
         if time.monotonic() - self._saved_time >= CHECKPOINT_SECONDS:
             self._checkpoint()
 
-    def _on_step(self) -> bool:
-        return True
-
     def _on_rollout_end(self) -> None:
+        super()._on_rollout_end()
         self._rollout_ended = True
         if self._is_row_due():
             record_scales(self.model)
 
     def _on_training_end(self) -> None:
+        super()._on_training_end()
         self._record_update()
         self._checkpoint()
 
@@ -80,7 +80,8 @@ class RunCallback(BaseCallback):
         if self._is_row_due():
             self.model.dump_logs()
         self._updated_step = self.model.num_timesteps
-        self._progress(self._updated_step, self._log.rows[-1].get(RETURN) if self._log.rows else None)
+        latest = self._log.rows[-1] if self._log.rows else {}
+        self._progress(self._updated_step, latest.get(RETURN))
         return True
 
     def _evaluate(self) -> None:
@@ -90,7 +91,7 @@ class RunCallback(BaseCallback):
             return
         start = time.perf_counter_ns()
         with self._log.paused():
-            mean = self._evaluations.add(self.model, seconds, allowance)
+            mean = self._evaluations.add(self.model, seconds, allowance, self._stop)
             self._trackers.evaluated(step, mean)
             if self._evaluations.best_step == step:
                 self._checkpoint()

@@ -16,7 +16,7 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
-        self.status = 128 + signal_number
+        self.signal_number, self.status = signal_number, 128 + signal_number
 
 
 class StopRequest:
@@ -35,7 +35,9 @@ class StopRequest:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    request = StopRequest()
+    """The request that signals make in this block. An inner block shares an outer one's."""
+    outer = signal.getsignal(signal.SIGINT)
+    request = outer if isinstance(outer, StopRequest) else StopRequest()
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Only it may set handlers.
             for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,6 +1,5 @@
-"""The part of a run that learns. It writes no file, and knows of no folder."""
+"""The part of a run that learns. Logging, evaluating and saving are the callback's business."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -33,26 +32,24 @@ def starting_model(
 
 
 def learn(
-    model: OnPolicyAlgorithm,
-    settings: Settings,
-    stop: StopRequest,
-    observers: Sequence[BaseCallback] = (),
+    model: OnPolicyAlgorithm, settings: Settings, callback: StopCallback, folder: Path | None
 ) -> None:
-    """Train up to the settings' steps. `observers` must call `dump_logs`, if they want a log."""
+    """Train up to the settings' steps. Their own callbacks may write in `folder`, if any."""
     start = model.num_timesteps
     if start < settings.steps:
+        others = make_callbacks(settings, folder)
         # Without a reset, SB3 adds the steps so far to the total, and schedules span that.
         model.learn(
             settings.steps - start,
-            [_StopOnRequest(stop), *observers, *make_callbacks(settings)],
+            [callback, *others] if others else callback,
             log_interval=None,  # type: ignore[arg-type]
             reset_num_timesteps=start == 0,
         )
         model.logger.close()
 
 
-class _StopOnRequest(BaseCallback):
-    """Stops at the next step, and leaves the unfinished rollout out of the model's count."""
+class StopCallback(BaseCallback):
+    """Stops at the step after a signal. The model's count leaves out an unfinished rollout."""
 
     passive = True
 
@@ -61,13 +58,13 @@ class _StopOnRequest(BaseCallback):
         self._stop = stop
 
     def _on_training_start(self) -> None:
-        self._updated_step = self.model.num_timesteps
+        self._collected_step = self.model.num_timesteps
 
     def _on_step(self) -> bool:
         return not self._stop.signal_number
 
     def _on_rollout_end(self) -> None:
-        self._updated_step = self.model.num_timesteps
+        self._collected_step = self.model.num_timesteps
 
     def _on_training_end(self) -> None:
-        self.model.num_timesteps = self._updated_step
+        self.model.num_timesteps = self._collected_step

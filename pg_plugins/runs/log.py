@@ -39,16 +39,22 @@ class Table:
     def column(self, name: str) -> dict[int, float]:
         """The column's numbers, by step."""
         rows = (row for row in self.rows if row.get(name) not in (None, ""))
-        return {int(row[self._columns[0]]): float(row[name]) for row in rows}
+        with self._checked():
+            return {int(row[self._columns[0]]): float(row[name]) for row in rows}
 
     def _read(self, last_step: int) -> list[dict[str, Any]]:
         steps, *others = self._columns
-        try:
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
-                rows = [row for row in csv.DictReader(file) if int(row[steps]) <= last_step]
+        with self._checked(), self.path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [row for row in csv.DictReader(file) if int(row[steps]) <= last_step]
             return [row | {name: float(row[name]) for name in others} for row in rows]
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            yield
         except (KeyError, TypeError, ValueError, csv.Error) as error:
-            raise ValueError(f"{self.path} is damaged ({error!r}): move it away to resume") from error
+            problem = f"{self.path} is damaged ({error!r}): move it away to resume"
+            raise ValueError(problem) from error
 
 
 class RunLog(Table, KVWriter):
@@ -56,8 +62,15 @@ class RunLog(Table, KVWriter):
 
     def __init__(self, path: Path, step: int) -> None:
         super().__init__(path, step, STEPS)
-        self.seconds = max(self.column(_ELAPSED).values(), default=0.0)  # at the latest row
-        self._clock_start = time.perf_counter() - self.seconds
+        self._step = step
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._clock_start = time.perf_counter() - self.seconds_at(self._step)
+
+    def seconds_at(self, step: int) -> float:
+        """Those of the last row up to `step`."""
+        return max((s for at, s in self.column(_ELAPSED).items() if at <= step), default=0.0)
 
     def now(self) -> float:
         return time.perf_counter() - self._clock_start
@@ -73,9 +86,8 @@ class RunLog(Table, KVWriter):
     def write(
         self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0
     ) -> None:
-        self.seconds = round(self.now(), 4)
         row = filter_excluded_keys(key_values, key_excluded, "csv")
-        self.rows.append({STEPS: step} | row | {_ELAPSED: self.seconds})
+        self.rows.append({STEPS: step} | row | {_ELAPSED: round(self.now(), 4)})
 
     def close(self) -> None:
         """There is no open file."""

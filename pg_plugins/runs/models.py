@@ -64,7 +64,7 @@ def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
 
 
 def load_model(
-    path: Path, settings: Settings, env: VecEnv, trust: bool = False
+    path: Path, settings: Settings, env: VecEnv | None, trust: bool = False
 ) -> OnPolicyAlgorithm:
     device = settings.arguments.get("device", "auto")
     try:

@@ -48,7 +48,7 @@ class Request:
     @contextmanager
     def claimed(self, out: Path | None) -> Iterator[Claim]:
         """Lock `out`, or a folder in runs/. Any run there must be one that this goes on with."""
-        self._env  # noqa: B018  A bad env is an error, and not a reason to try the next folder.
+        self.check_env()  # A bad env is an error, and not a reason to try the next folder.
         if out is None:
             claim = default_folder(self.settings, self._check_default)
         else:
@@ -56,9 +56,12 @@ class Request:
         with claim as folder:
             saved = folder.saved_settings()
             origin = self.origin
-            if saved and origin is None and (model := folder.saved_origin()):
+            if origin is None and (model := folder.saved_origin()):
                 origin = Origin(model)  # It may have been killed before its first checkpoint.
             yield Claim(self, folder, self._wanted(folder, saved), saved, origin)
+
+    def check_env(self) -> None:
+        completed(self.settings, self._env[0])
 
     def check(self, folder: RunFolder, saved: Settings) -> None:
         """Raise ValueError unless this is the folder's run, with steps left to take."""
@@ -73,7 +76,8 @@ class Request:
         wanted = self._wanted(folder, saved)
         longer = replace(saved, steps=max(saved.steps, wanted.steps))
         found = completed(longer, self._env[0]).differences(wanted)
-        if self.origin and (model := folder.saved_origin()) != self.origin.model.resolve():
+        model, has_begun = folder.saved_origin(), folder.model.exists()
+        if self.origin and has_begun and model != self.origin.model.resolve():
             found.append(f"start was {model or 'from scratch'}, not {self.origin.model}")
         if found:
             raise ValueError(
@@ -125,7 +129,9 @@ class Claim:
 
     def passes_an_end(self, step: int) -> bool:
         """Whether a model at `step` had taken all of its steps, and is now to take more."""
-        return self.saved is not None and self.saved.steps <= step < self.settings.steps
+        if self.saved is None or not 0 < step < self.settings.steps:
+            return False
+        return step >= self.saved.steps or self.folder.result.exists()  # A callback may end it.
 
     def check_steps(self, step: int) -> None:
         if self.folder.result.exists() and not self.passes_an_end(step):
@@ -157,12 +163,12 @@ class Claim:
         folder, preset = self.folder, self.request.preset
         if self.passes_an_end(step):
             folder.keep_finished(step)
-        if self.saved is None and self.origin:
-            write_file(folder.origin, {"model": str(self.origin.model.resolve())})
         if self.saved is None or self.saved.steps != self.settings.steps:
             write_file(folder.settings, self.settings.to_data())
             if preset:
                 write_file(folder.command, preset.command)
+        if self.origin and not step:
+            write_file(folder.origin, {"model": str(self.origin.model.resolve())})
 
 
 def _without(data: dict[str, Any], *keys: str) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Several seeds of one run, each in a folder and a process of its own."""
 
-import signal
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,8 @@ import numpy as np
 from pg_plugins.runs import tracking
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import Interrupted, deferred_signals
+from pg_plugins.runs.log import STEPS, Table
+from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.progress import progress_bar
 from pg_plugins.runs.request import Request
 from pg_plugins.runs.training import train
@@ -30,7 +31,7 @@ def train_seeds(
         raise ValueError(f"{out} holds a single run. Choose another folder with --out")
     with closing(Workers(worker_count)) as workers, TemporaryDirectory() as scratch:
         # In a worker, so that this process holds no env and no database when it forks.
-        if isinstance(left := workers.call(partial(_unfinished, request, out, seeds)), Exception):
+        if isinstance(left := workers.call(_task(_unfinished, request, out, seeds)), Exception):
             raise left
         reports: dict[int, list[str] | Exception] = {seed: [] for seed in seeds}
         if left:
@@ -65,7 +66,7 @@ def _train_all(
         while workers.busy or (waiting and not stop.signal_number):
             while waiting and workers.free and not stop.signal_number:
                 index, seed = waiting.popleft()
-                workers.submit(seed, partial(_train_one, request, out, seed, board, index))
+                workers.submit(seed, _task(_train_one, request, out, seed, board, index))
             for seed, report in workers.finished(timeout=0.2):
                 if isinstance(report, int):  # A signal reached that worker, so all of them stop.
                     stop.signal_number = stop.signal_number or report
@@ -79,42 +80,48 @@ def _train_all(
     return reports
 
 
-def _unfinished(request: Request, out: Path, seeds: Sequence[int]) -> dict[int, int] | Exception:
-    """The seeds that have work left, with the steps of their checkpoints, or what is wrong."""
-    left = {}
+def _task(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """A call for a worker, with the user's imports. It returns the error of any bad input."""
+    return partial(_call, OwnCode.current(), partial(function, *arguments))
+
+
+def _call(code: OwnCode, function: Callable[[], Any]) -> Any:
     try:
-        tracking.prepare(request.track)
-        request.goal  # noqa: B018  A bad env is the same error for every seed.
-        for seed in seeds:
-            folder, own = RunFolder(out).of_seed(seed), _with_seed(request, seed)
-            saved = folder.saved_settings()
-            if not (saved and own.is_finished_in(folder, saved)):
-                left[seed] = folder.logged_steps()
+        with code.active():
+            return function()
     except (ValueError, OSError) as error:
         return ValueError(str(error))
+
+
+def _unfinished(request: Request, out: Path, seeds: Sequence[int]) -> dict[int, int]:
+    """The seeds that have work left, and how far they are. No folder may hold another run."""
+    tracking.prepare(request.track)
+    request.check_env()
+    left = {}
+    for seed in seeds:
+        folder = RunFolder(out).of_seed(seed)
+        saved = folder.saved_settings()
+        if not (saved and _with_seed(request, seed).is_finished_in(folder, saved)):
+            log = Table(folder.log, request.settings.steps, STEPS)
+            left[seed] = max(log.column(STEPS), default=0)
     return left
 
 
 def _train_one(
     request: Request, out: Path, seed: int, board: _Board, index: int
-) -> list[str] | Exception | int:
-    """The run's diagnosis, its error, or the number of the signal that stopped it."""
-    shared = board.open()
+) -> list[str] | int:
+    """The run's diagnosis, or the number of the signal that stopped it."""
+    shared, folder = board.open(), RunFolder(out).of_seed(seed)
+    with deferred_signals() as stop:
 
-    def progress(step: int, mean_return: Any) -> None:
-        shared[index] = step
-        if shared[-1]:  # The run takes this as it would take the signal itself.
-            signal.raise_signal(int(shared[-1]))
+        def progress(step: int, mean_return: Any) -> None:
+            shared[index] = step
+            stop.signal_number = stop.signal_number or int(shared[-1])
 
-    if shared[-1]:
-        return int(shared[-1])
-    try:
-        own = _with_seed(request, seed)
-        return train(own, RunFolder(out).of_seed(seed).path, progress).diagnosis
-    except Interrupted as stop:
-        return stop.status - 128
-    except (ValueError, OSError) as error:
-        return ValueError(str(error))
+        try:
+            return train(_with_seed(request, seed), folder.path, progress).diagnosis
+        except Interrupted as interrupted:
+            return interrupted.signal_number
 
 
 def _with_seed(request: Request, seed: int) -> Request:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs import tracking
@@ -47,24 +47,23 @@ def train(request: Request, out: Path | None = None, progress: Progress | None =
     If `progress` is given, it takes the place of the progress bar and of the notes.
     """
     tracking.prepare(request.track)
-    with request.claimed(out) as claim, ExitStack() as until_scored:
+    with request.claimed(out) as claim, ExitStack() as stack:
         folder, settings = claim.folder, claim.settings
         checkpoint = folder.model if folder.model.exists() else None
-        with closing(make_envs(settings)) as env:
+        with closing(make_envs(settings, folder=folder.path)) as env:
             model = starting_model(settings, env, checkpoint, claim.origin)
-            records = _Records(claim, model)
             if progress is None and (note := claim.note(model.num_timesteps)):
                 print(note, file=sys.stderr)
-            until_scored.enter_context(records.trackers.opened(request.track, folder, settings))
-            with deferred_signals() as stop, records.kept(stop, progress) as callback:
-                learn(model, settings, stop, [callback])
+            records = stack.enter_context(_Records(claim, model).opened())
+            with deferred_signals() as stop, records.callback(stop, progress) as callback:
+                learn(model, settings, callback, folder.path)
         if stop.signal_number:
             raise Interrupted(_what_is_kept(folder, model.num_timesteps), stop.signal_number)
         return records.finish()
 
 
 class _Records:
-    """All that a run writes and sends about a model, which is trained elsewhere."""
+    """All that a run writes and sends about its model, which learns without knowing of this."""
 
     def __init__(self, claim: Claim, model: Any) -> None:
         self._claim, self._folder, self._settings = claim, claim.folder, claim.settings
@@ -72,43 +71,45 @@ class _Records:
         self._title = f"{type(model).__name__} on {self._settings.env}"
         claim.check_steps(self._start)
         self._log = RunLog(self._folder.log, self._start)
-        self._evaluations = Evaluations(self._folder, self._settings, self._start)
-        self._evaluations.is_on = claim.request.evaluates
-        self.trackers = tracking.Trackers()
+        is_on = claim.request.evaluates
+        self._evaluations = Evaluations(self._folder, self._settings, self._start, is_on)
+        self._trackers = tracking.Trackers()
 
     @contextmanager
-    def kept(self, stop: StopRequest, progress: Progress | None) -> Iterator[RunCallback]:
-        """The callback that keeps the folder while the model learns in this block."""
-        folder, log, evaluations = self._folder, self._log, self._evaluations
-        end = steps_at_end(self._model, self._settings.steps)
+    def opened(self) -> Iterator[Self]:
+        """Make sure of the best model so far. If the block fails, save the log and the curve."""
+        folder, evaluations, names = self._folder, self._evaluations, self._claim.request.track
+        with closing(evaluations), self._trackers.opened(names, folder, self._settings):
+            evaluations.keep_best(self._start)
+            evaluations.add_unlisted_best(self._log.seconds_at)
+            if self._claim.passes_an_end(self._start):  # It may never have been evaluated.
+                self._evaluate_checkpoint()
+            try:
+                yield self
+            except BaseException as error:
+                if isinstance(error, NotFinite):
+                    sys.stderr.writelines(f"{line}\n" for line in self._diagnosis(solved=False))
+                if folder.model.exists() and not folder.result.exists():
+                    self._log.save()
+                    self._draw_curve()
+                raise
+
+    @contextmanager
+    def callback(self, stop: StopRequest, progress: Progress | None) -> Iterator[RunCallback]:
+        total, record_start = self._settings.steps, partial(self._claim.record, self._start)
+        end = steps_at_end(self._model, total)
         bar = nullcontext(progress) if progress else progress_bar(self._title, self._start, end)
-        evaluations.stop = stop
-        record_start = partial(self._claim.record, self._start)
-        try:
-            with closing(evaluations), bar as show:
-                evaluations.keep_best(self._start)
-                evaluations.add_unlisted_best(log.seconds_at)
-                if self._claim.passes_an_end(self._start):  # It may never have been evaluated.
-                    self._evaluate_checkpoint()
-                log.start_clock()
-                total = self._settings.steps
-                yield RunCallback(
-                    folder, total, record_start, log, evaluations, self.trackers, show
-                )
-        except NotFinite:
-            for line in self._diagnosis(solved=False):
-                print(line, file=sys.stderr)
-            raise
-        finally:
-            if folder.model.exists() and not folder.result.exists():
-                log.save()
-                self._draw_curve()
+        with bar as show:
+            records = self._log, self._evaluations, self._trackers
+            yield RunCallback(self._folder, total, record_start, *records, show, stop)
 
     def finish(self) -> Outcome:
         """Score the last model and the best one on fresh episodes, and mark the run finished."""
         folder, steps = self._folder, self._model.num_timesteps
-        with closing(self._evaluations):
-            self._evaluate_checkpoint()
+        if steps == self._start and (not steps or folder.result.exists()):
+            raise ValueError("a callback stopped the run before its first update")
+        self._evaluate_checkpoint()
+        self._evaluations.close()
         self._draw_curve()
         score = evaluate(folder.model, self._settings)
         best_steps, best = self._evaluations.best_step, None
@@ -117,7 +118,7 @@ class _Records:
         goal = self._claim.request.goal
         diagnosis = self._diagnosis(None if goal is None else score.mean_return >= goal)
         outcome = Outcome(folder, steps, score, best_steps, best, diagnosis)
-        self.trackers.send({"result": outcome.to_data()}, steps)
+        self._trackers.send({"result": outcome.to_data()}, steps)
         if steps == self._start:  # There was nothing left to train, so nothing has recorded it.
             self._claim.record(steps)
         write_file(folder.result, outcome.to_data())
@@ -129,7 +130,7 @@ class _Records:
         if (mean := self._evaluations.add(self._model, self._log.seconds_at(step))) is not None:
             self._evaluations.save()
             self._evaluations.keep_best(step)
-            self.trackers.evaluated(step, mean)
+            self._trackers.evaluated(step, mean)
 
     def _draw_curve(self) -> None:
         title = f"{self._title}, seed {self._settings.seed}"

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from torch import nn
 
 from pg_plugins.cli import main
-from pg_plugins.runs import evaluation
+from pg_plugins.runs import envs
 from pg_plugins.runs.yaml_data import read_yaml
 from tests.cli.helpers import TINY
 
@@ -55,7 +55,7 @@ def test_a_file_that_holds_code_needs_trust(cli):
 
 
 def test_an_endless_episode_is_cut(cli, monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 7)
+    monkeypatch.setattr(envs, "MAX_EPISODE_STEPS", 7)
     endless = ["--env", "CliCountdown-v0", "--set", "env_kwargs.length=-1"]
     printed = cli("train", *TINY, *endless, "--steps", 32).out
     assert "Mean return 7.00" in printed

@@ -218,4 +218,5 @@ def test_the_seeds_of_the_envs_fit_a_signed_32_bit_int_if_the_runs_seed_does(cli
     at_step(monkeypatch, 80, lambda: signal.raise_signal(signal.SIGINT))
     cli(*command, status=130)
     assert "Resuming from step 64" in cli(*command).err
-    assert [seed for seed in seeds if seed is not None] == [0, 1, 64, 65, 1_000_000]
+    evaluations = [2_000_000, 2_000_001, 1_000_000]
+    assert [seed for seed in seeds if seed is not None] == [0, 1, 64, 65, *evaluations]
