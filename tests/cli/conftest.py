@@ -23,3 +23,15 @@ def cli(tmp_path, monkeypatch, capsys, presets):
         return printed
 
     return run
+
+
+@pytest.fixture
+def no_curve(monkeypatch):
+    """Drawing takes longer than a tiny run."""
+    monkeypatch.setattr("pg_plugins.runs.training.draw_curve", lambda *_: None)
+
+
+@pytest.fixture
+def always_evaluates(monkeypatch):
+    """There is time for an evaluation after every update."""
+    monkeypatch.setattr("pg_plugins.runs.best.Budget.allowance", lambda *_: 1e9)

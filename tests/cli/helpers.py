@@ -90,3 +90,8 @@ def weights(folder):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def evaluations(folder):
+    with (folder / "evaluations.csv").open() as file:
+        return {int(row["steps"]): float(row["mean_return"]) for row in csv.DictReader(file)}

@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import stable_baselines3
 from moviepy import VideoFileClip
@@ -11,7 +12,7 @@ from torch import nn
 from pg_plugins.cli import main
 from pg_plugins.runs import envs
 from pg_plugins.runs.yaml_data import read_yaml
-from tests.cli.helpers import TINY
+from tests.cli.helpers import TINY, Countdown
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +96,30 @@ def test_missing_and_damaged_models_are_named(cli):
     assert "no model at a.zip" in cli("evaluate", "a.zip", *options, status=1).err
     Path("a.zip").write_text("not a zip")
     assert "Cannot load a.zip" in cli("evaluate", "a.zip", *options, status=1).err
+
+
+class Push(Countdown):
+    """Pays for the push, which must be within `limit`."""
+
+    def __init__(self, limit=5.0, size=1):
+        super().__init__()
+        self.observation_space = gym.spaces.Box(0, limit, (1,))
+        self.action_space = gym.spaces.Box(-limit, limit, (size,))
+
+    def step(self, action):
+        assert action in self.action_space
+        self.reward = action.item()
+        return super().step(action)
+
+
+gym.register("CliPush-v0", Push)
+
+
+def test_an_env_may_have_other_bounds_but_no_other_shape(cli):
+    model = stable_baselines3.PPO("MlpPolicy", Push())
+    nn.init.constant_(model.policy.action_net.bias, 100)
+    model.save("push.zip")
+    command = ["evaluate", "push.zip", "--algo", "ppo", "--env", "CliPush-v0", "--set"]
+    assert "Mean return 25.00" in cli(*command, "env_kwargs.limit=9").out
+    assert "Mean return 10.00" in cli(*command, "env_kwargs.limit=2").out
+    assert "action spaces do not match" in cli(*command, "env_kwargs.size=2", status=1).err

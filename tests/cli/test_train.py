@@ -220,3 +220,17 @@ def test_the_seeds_of_the_envs_fit_a_signed_32_bit_int_if_the_runs_seed_does(cli
     assert "Resuming from step 64" in cli(*command).err
     evaluations = [2_000_000, 2_000_001, 1_000_000]
     assert [seed for seed in seeds if seed is not None] == [0, 1, 64, 65, *evaluations]
+
+
+@pytest.mark.parametrize("algo", [TINY, ["--algo", "reinforce"]])
+def test_the_progress_bar_ends_at_the_steps_that_were_taken(cli, no_curve, algo):
+    printed = cli("train", *algo, "--env", "CliCountdown-v0", "--steps", 101, "--out", RUN).err
+    taken = read_yaml(RUN / "result.yaml")["steps"]
+    assert taken > 101
+    assert f" {taken}/{taken} [" in printed.rpartition("|")[2]
+
+
+def test_a_run_says_that_its_rewards_are_huge(cli, no_curve):
+    printed = cli(*COUNTDOWN, "--set", "env_kwargs.reward=-1e6").out
+    assert "Rewards are huge, about 1e+06. Try --set normalize_rewards=true" in printed
+    assert log_column(RUN, "rollout/largest_observation") == [1] * 4
