@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from pg_plugins.presets.catalog import EnvSummary, PresetChoice, find_preset
 from pg_plugins.presets.fitting import fitted, merged
 from pg_plugins.runs.envs import make_env, make_envs
-from pg_plugins.runs.models import algorithm_class, completed, constructor_arguments
+from pg_plugins.runs.models import algorithm_class, completed, constructor_arguments, family
 from pg_plugins.runs.settings import RUN_KEYS, Settings
 from pg_plugins.sb3.envs import as_vec_env, is_single
+
+_ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 
 
 def with_preset(
@@ -19,8 +21,11 @@ def with_preset(
 ) -> tuple[Settings, PresetChoice]:
     """The run that the plain data `given` describes, with a preset for the other settings."""
     asked = Settings.from_data(given)
+    algo, given = family(algorithm_class(asked)), asked.only(given)
+    if algo is None:
+        return asked, PresetChoice(None, {}, f"{asked.algo} has no presets: using its defaults")
     summary = _summary(asked)
-    match, given = choose(asked.algo, summary), asked.only(given)
+    match = choose(algo, summary)
     return Settings.from_data(merged(fitted(match.data, given, summary), given)), match
 
 
@@ -47,15 +52,21 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
     Args:
         env: A Gymnasium id, of which `build` makes `n_envs` copies, or any env or vector env that
             the algorithms take, which is used as it is.
-        changes: Arguments of the constructor, `policy` or `steps`. With an id, also `n_envs` or
-            `env_kwargs`. A schedule may also be written as in YAML.
+        changes: Arguments of the constructor, `policy` or `steps`. With an id, also `n_envs`,
+            `env_kwargs`, `frame_stack` or stock wrappers. Those and schedules may be as in YAML.
     """
     policy = changes.pop("policy", None)
-    run = {key: changes.pop(key) for key in RUN_KEYS if key in changes and key != "seed"}
+    run = {
+        key: changes.pop(key)
+        for key in RUN_KEYS
+        if key in changes and key not in ("seed", "callback")
+    }
     if not isinstance(env, str):
         n_envs = 1 if is_single(env) else as_vec_env(env).num_envs
-        if run.setdefault("n_envs", n_envs) != n_envs or "env_kwargs" in run:
-            raise ValueError("n_envs and env_kwargs cannot change an env object: pass an env id")
+        if run.setdefault("n_envs", n_envs) != n_envs or run.keys() & _ENV_KEYS:
+            raise ValueError(
+                "n_envs, env_kwargs and wrappers cannot change an env object: pass an env id"
+            )
     asked = Settings.from_data(
         run | {"algo": _name_of(algo), "env": env if isinstance(env, str) else ""}
     )
@@ -78,14 +89,17 @@ def preset(algo: str | type, env: Any, **changes: Any) -> Preset:
 
 def _summary(settings: Settings) -> EnvSummary:
     with closing(make_env(settings)) as env:
-        return EnvSummary.of(env)
+        summary = EnvSummary.of(env)
+    if settings.vec_env_wrapper or settings.frame_stack:
+        with closing(make_envs(settings, 1)) as envs:
+            return replace(summary, observations=envs.observation_space)
+    return summary
 
 
 def _name_of(algo: str | type) -> str:
     """A subclass has the presets of the algorithm that it extends."""
     if not isinstance(algo, type):
         return algo
-    for base in algo.__mro__:
-        if base.__module__.startswith("pg_plugins.algorithms"):
-            return base.__name__
+    if name := family(algo):
+        return name
     raise ValueError(f"presets are for the algorithms of pg_plugins, not {algo!r}")

@@ -13,6 +13,8 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from pg_plugins.presets.atari import atari_settings
+from pg_plugins.runs.atari import is_atari
 from pg_plugins.runs.settings import read_config
 from pg_plugins.sb3.envs import as_vec_env, is_single
 from pg_plugins.sb3.envs.structure import has_box, leaves
@@ -46,7 +48,10 @@ def file_of(algo: str, env_id: str) -> Path:
 
 
 def find_preset(algo: str, summary: EnvSummary) -> PresetChoice:
-    """The env's own preset, or else the general one for its actions, or else nothing."""
+    """The env's own preset, or else Atari's, or the general one for its actions, or nothing."""
+    if is_image_space(summary.observations) and summary.env_id and is_atari(summary.env_id):
+        note = "Using the usual wrappers and settings for Atari"
+        return PresetChoice(f"{algo}-atari", atari_settings(algo), note)
     return _own(algo, summary) or general(algo, summary)
 
 

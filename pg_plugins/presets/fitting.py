@@ -24,7 +24,8 @@ def fitted(preset: dict[str, Any], given: dict[str, Any], summary: EnvSummary) -
     if not isinstance(summary.actions, spaces.Box):
         dropped.add("use_sde")
     if not str(given.get("policy") or "Mlp").startswith(("Mlp", "MultiInput")):
-        dropped.add("policy_kwargs")  # Its hidden layers would make an MLP of a linear policy.
+        # Its hidden layers would make an MLP of a linear policy. Atari's has only the optimiser.
+        dropped |= set() if "env_wrapper" in preset else {"policy_kwargs"}
     return {key: value for key, value in data.items() if key not in dropped}
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from pg_plugins.runs.envs import make_envs
 from pg_plugins.runs.named import CLASSES, is_stock, named_class, schedule
 from pg_plugins.runs.settings import ALGORITHMS, RUN_KEYS, Settings, spelling_hints
 from pg_plugins.runs.wrappers import listed
@@ -35,9 +33,6 @@ def family(algorithm: type) -> str | None:
 
 def completed(settings: Settings, observation_space: spaces.Space) -> Settings:
     """The settings with the policy and the algorithm's defaults written out."""
-    if settings.vec_env_wrapper and settings.env and not settings.policy:
-        with closing(make_envs(settings, 1)) as env:  # They may change the kind of observation.
-            observation_space = env.observation_space
     # The user's constructor may pass other values to its parent than the parent's defaults.
     defaults = default_arguments(algorithm_class(settings), inherited=False)
     plain = {k: v for k, v in defaults.items() if isinstance(v, bool | int | float | str | None)}

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module, invalidate_caches
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ class OwnCode:
     objects: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, imports: Iterable[str | Path]) -> Self:
+    def of(cls, imports: Iterable[str | PathLike[str]]) -> Self:
         """Each of `imports` is a module's name, or the path of a Python file or a package."""
         return cls(tuple(_source(str(text)) for text in imports))
 

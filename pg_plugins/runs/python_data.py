@@ -1,4 +1,4 @@
-"""Python text such as `dict(net_arch=[64], activation_fn=nn.ReLU)` as plain data. Nothing is run."""
+"""Python text such as `dict(net_arch=[64], activation_fn=nn.ReLU)` as data. Nothing is run."""
 
 import ast
 from typing import Any

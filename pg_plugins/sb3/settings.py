@@ -95,7 +95,7 @@ def check_settings(model: Any) -> None:
 def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
     """Raise for the first of `names`, if there are any."""
     for name in names:
-        known = _arguments(algorithm)
+        known = _offered(algorithm)
         hint = "".join(f" Did you mean {x!r}?" for x in get_close_matches(name, known - {name}, 1))
         raise UnknownSetting(
             f"{algorithm.__name__} got an unexpected keyword argument {name!r}.{hint}"
@@ -128,6 +128,17 @@ def require(holds: bool, name: str, expected: str, value: Any) -> None:
 
 def _arguments(algorithm: type) -> set[str]:
     return {name for base in algorithm.__mro__[:-1] for name in signature(base).parameters}
+
+
+def _offered(algorithm: Any) -> set[str]:
+    """The settings that the constructor really takes. SB3's own base classes have others."""
+    return {
+        name
+        for base in algorithm.__mro__[:-1]
+        if not base.__module__.startswith("stable_baselines3.")
+        for name, parameter in signature(base).parameters.items()
+        if parameter.default is not parameter.empty and not name.startswith("_")
+    }.difference(algorithm._unused_settings)
 
 
 def _number(name: str, rule: _Rule, value: Any) -> float:

@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from optuna import Trial, TrialPruned
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
-from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.runs.envs import seed_envs, vectorized
 from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED
 from pg_plugins.sb3.envs import as_vec_env, is_single
+from pg_plugins.tuning.metrics import Metric, named_metric
 from pg_plugins.tuning.pruning import warn_if_idle
 
 
@@ -22,7 +21,7 @@ class CurveCallback(BaseCallback):
     """Fills `curve` with mean returns on `env`, evenly spaced over the steps or over `seconds`.
 
     A point scores the policy as it was when the point fell due, and the last scores the final
-    policy. `on_point` is given the curve after each.
+    policy. `on_point` is given the curve after each. `metric(model, env)` replaces the return.
     """
 
     passive = True
@@ -35,11 +34,13 @@ class CurveCallback(BaseCallback):
         seed: int = EVALUATION_SEED,
         seconds: float | None = None,
         on_point: Callable[[list[float]], None] = lambda curve: None,
+        metric: Metric | None = None,
     ) -> None:
         super().__init__()
         self.curve: list[float] = []
         self._env = vectorized([env]) if is_single(env) else as_vec_env(env)
-        self._evaluations, self._episodes, self._seed = evaluations, episodes, seed
+        self._evaluations, self._seed = evaluations, seed
+        self._metric = metric or named_metric(None, episodes)
         self._seconds, self._on_point = seconds, on_point
 
     def _on_training_start(self) -> None:
@@ -79,12 +80,11 @@ class CurveCallback(BaseCallback):
                 normalizer = normalizer.venv
             normalizer.training = normalizer.norm_reward = False
         seed_envs(self._env, self._seed)
-        returns, _ = evaluate_policy(
-            self.model, self._env, self._episodes, return_episode_rewards=True, warn=False
-        )
-        if not np.isfinite(returns).all():
-            raise NotFinite("The return of an evaluation episode is NaN or infinite.")
-        return float(np.mean(returns))
+        if not math.isfinite(value := float(self._metric(self.model, self._env))):
+            raise NotFinite(
+                "The return of an evaluation episode, or its metric, is NaN or infinite."
+            )
+        return value
 
 
 class PruningCallback(CurveCallback):

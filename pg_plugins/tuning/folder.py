@@ -39,10 +39,11 @@ class StudyFolder:
         refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
 
 
-def identity_of(plan: StudyPlan, space: SearchSpace, env: str) -> dict[str, Any]:
+def identity_of(plan: StudyPlan, space: SearchSpace, envs: dict[str, str]) -> dict[str, Any]:
     own = {key: getattr(plan, key) for key in _BINDING}
+    own |= {"metric": plan.metric} if plan.metric else {}
     try:
-        return json.loads(json.dumps(space.base.to_data() | {"env": env} | own | space.to_data()))
+        return json.loads(json.dumps(space.base.to_data() | envs | own | space.to_data()))
     except TypeError as error:
         raise ValueError(f"settings must be plain data, with classes by name: {error}") from error
 

@@ -50,6 +50,8 @@ class StudyPlan:
     finalists: int = 5
     finalist_seeds: int = 5
     test_seeds: int = 10
+    metric: str | None = None
+    eval_env: Any = None  # An id, or from Python a factory.
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -74,6 +76,12 @@ class StudyPlan:
         seconds = 1 if self.seconds is None else self.seconds
         if type(seconds) not in (int, float) or not 0 < seconds < math.inf:
             raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
+        if not isinstance(self.metric, str | None):
+            raise ValueError(f"metric must be a key of info, or a function, not {self.metric!r}")
+        if not (isinstance(self.eval_env, str | None) or callable(self.eval_env)):
+            raise ValueError(
+                f"eval_env must be an id, or a function like env, not {self.eval_env!r:.80}"
+            )
         if not isinstance(self.space, dict):
             raise ValueError(f"space must hold `name: range` pairs, not {self.space!r:.80}")
         _check_packages(self.make_sampler())  # A wrong name is refused too, before any work.

@@ -39,7 +39,8 @@ _PPO = _FIRST_ORDER | {
     "clip_range": _linear(0.1, 0.4),
 }
 
-RANGES: dict[str, dict[str, Any]] = {
+RANGES: dict[str | None, dict[str, Any]] = {
+    None: _SHARED | {"learning_rate": _log(1e-4, 1e-2)},  # For the user's own `Algorithm`.
     "ppo": _PPO,
     "maskableppo": _PPO,
     "recurrentppo": _PPO,

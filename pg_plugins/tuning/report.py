@@ -35,7 +35,7 @@ def report_html(study: optuna.Study, plan: StudyPlan, findings: Findings, env: s
     trials = study.get_trials(deepcopy=False, states=COUNTED)
     diverged = sum("diverged" in trial.user_attrs for trial in trials)
     pruned = sum(trial.state == TrialState.PRUNED for trial in trials) - diverged
-    title = escape(f"Tuning {ALGORITHMS[plan.settings.algo]} on {env}")
+    title = escape(f"Tuning {ALGORITHMS.get(plan.settings.algo, plan.settings.algo)} on {env}")
     summary = (
         f"{len(trials)} trials ({pruned} pruned, {diverged} diverged) of {plan.settings.steps:,} "
         f"steps; seeds per trial: {plan.seeds}. A run's score is {_SCORES[plan.objective]}."

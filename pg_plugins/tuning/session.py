@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +18,7 @@ from tqdm import tqdm
 from pg_plugins.runs.files import write_file
 from pg_plugins.runs.models import algorithm_class, constructor_arguments
 from pg_plugins.runs.named import by_name
+from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.settings import Settings, read_settings
 from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.finals import Finals
@@ -49,11 +50,12 @@ class Result:
 
 
 def tune(
-    algo: str | None = None,
+    algo: str | type | None = None,
     env: str | Callable[..., Any] | None = None,
     *,
     out: str | os.PathLike[str],
     config: str | os.PathLike[str] | None = None,
+    imports: Iterable[str | os.PathLike[str]] = (),
     workers: int = 1,
     executor: Executor | None = None,
     storage: str | None = None,
@@ -66,12 +68,21 @@ def tune(
     `env` is a Gymnasium id, or a function that makes an env. `settings` are the keys of a study's
     YAML file, such as `trials`, `steps`, `space` or `gamma`, and override those in `config`.
     `workers` runs go at a time, in processes of their own or on `executor`.
+
+    Your own classes and functions may be given as they are: as `algo`, `policy`, `env_wrapper`,
+    `callback`, `loss_class` and so on, or as choices in `space`. `imports` is the command line's
+    `--import`. `eval_env` is an id or a function, like `env`. `metric` replaces the mean return:
+    it is a key of an episode's last `info`, or a function of the model and the evaluation VecEnv.
     """
     factory = env if callable(env) else None
     named = {"algo": algo, "env": _FACTORY if factory else env}
-    given = {key: value for key, value in named.items() if value is not None} | by_name(settings)
-    plan = StudyPlan.from_settings(read_settings(Path(config) if config else None, given.items()))
-    return Session(plan, Path(out), workers, storage, name, factory, executor, progress).run()
+    with OwnCode.of([imports] if isinstance(imports, str | os.PathLike) else imports).active():
+        given = by_name(
+            {key: value for key, value in named.items() if value is not None} | settings
+        )
+        shared = read_settings(Path(config) if config else None, given.items())
+        plan = StudyPlan.from_settings(shared)
+        return Session(plan, Path(out), workers, storage, name, factory, executor, progress).run()
 
 
 class Session:
@@ -92,7 +103,7 @@ class Session:
             raise ValueError(f"workers must be from 1 to {_MAX_WORKERS:,}, not {workers!r}")
         self._plan, self._folder = plan, StudyFolder(out.expanduser())
         self._address = Address.parse(storage, self._folder.database, name)
-        self._tasks = Tasks(plan, Envs(plan.settings, factory), self._address)
+        self._tasks = Tasks(plan, Envs(plan.settings, factory, plan.eval_env), self._address)
         self._make_workers = partial(Workers, workers, executor)
         self._has_factory, self._progress = factory is not None, progress
 
@@ -112,7 +123,7 @@ class Session:
         unknown = {"env": None} if self._has_factory else {}
         write_file(folder.best, best.to_data() | unknown)
         write_file(folder.zoo, zoo_config(best))
-        write_file(folder.report, report_html(study, plan, findings, self._env))
+        write_file(folder.report, report_html(study, plan, findings, self._envs["env"]))
         return Result(study, constructor_arguments(best), model, best, findings.verdict, folder)
 
     @contextmanager
@@ -122,8 +133,8 @@ class Session:
             # In a worker, so that this process never holds an env when it forks.
             if isinstance(inspected := workers.call(self._tasks.inspect), ValueError):
                 raise inspected
-            self._space, self._env = inspected
-            study, storage = self._join(identity_of(self._plan, self._space, self._env))
+            self._space, self._envs = inspected
+            study, storage = self._join(identity_of(self._plan, self._space, self._envs))
             done = len(study.get_trials(deepcopy=False, states=COUNTED))
             search = Search(study.study_name, storage, self._plan, self._space, self._tasks)
             with self._bar("Search", total=self._plan.trials, initial=done, unit=" trials") as bar:

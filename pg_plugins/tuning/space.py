@@ -9,7 +9,13 @@ from gymnasium import spaces
 from optuna import Trial
 from stable_baselines3.common.preprocessing import is_image_space
 
-from pg_plugins.runs.models import completed, constructor_arguments
+from pg_plugins.runs.models import (
+    algorithm_class,
+    completed,
+    constructor_arguments,
+    default_arguments,
+    family,
+)
 from pg_plugins.runs.settings import RUN_KEYS, Settings, assigned
 from pg_plugins.sb3.envs import as_vec_env
 from pg_plugins.sb3.envs.structure import has_box
@@ -34,11 +40,15 @@ class SearchSpace:
         self.base = base
         observations, actions = env.observation_space, env.action_space
         full = completed(base, observations)
-        self.policy = full.policy
+        self.policy, algorithm = full.policy, algorithm_class(base)
+        stock = {
+            k: v
+            for k, v in default_arguments(algorithm).items()
+            if isinstance(v, int | float | str | None)
+        }
         fixed, own = dict(flattened(base.arguments)), dict(flattened(given))
-        self._defaults: dict[str, Any] = _policy_defaults(str(full.policy)) | full.arguments
+        self._defaults: dict[str, Any] = _policy_defaults(str(full.policy)) | stock | full.arguments
         self._defaults["n_envs"] = base.n_envs
-        stock = completed(replace(base, arguments={}), observations).arguments
         self._defaults |= {f"{name}.start": value for name, value in stock.items()}  # of a schedule
         _check_names([*map(setting_of, own)], fixed)
 
@@ -51,7 +61,7 @@ class SearchSpace:
             taken.add("normalize_observations")
         built_in = {
             name: self._within_budget(name, bounds, env)
-            for name, bounds in RANGES[base.algo].items()
+            for name, bounds in RANGES[family(algorithm)].items()
             if setting_of(name) in self._defaults.keys() - taken
         }
         self._adjustable = set(map(setting_of, built_in))

@@ -12,11 +12,13 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 
 from pg_plugins.functional.errors import NotFinite
-from pg_plugins.runs.models import build_model
+from pg_plugins.runs.models import build_model, make_callbacks
 from pg_plugins.runs.settings import Settings, spelling_hints
+from pg_plugins.sb3.envs.structure import leaves
 from pg_plugins.sb3.policies.masks import require_masks
 from pg_plugins.tuning.callbacks import CurveCallback, report_and_prune
 from pg_plugins.tuning.envs import Envs
+from pg_plugins.tuning.metrics import is_function, named_metric
 from pg_plugins.tuning.plan import EVALUATION_OFFSET, PLAN_KEYS, StudyPlan
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.storage import Address
@@ -33,8 +35,8 @@ class Tasks:
         self._plan = replace(plan, sampler="random")  # Workers have no use for the user's.
         self._envs, self._address = envs, address
 
-    def inspect(self) -> tuple[SearchSpace, str] | ValueError:
-        """The space and the env's description, or what is wrong with the plan."""
+    def inspect(self) -> tuple[SearchSpace, dict[str, str]] | ValueError:
+        """The space and the envs' descriptions, or what is wrong with the plan."""
         base = self._plan.settings
         try:
             with self._envs.for_training(base.n_envs) as env, warnings.catch_warnings(record=True):
@@ -44,10 +46,25 @@ class Tasks:
                     model: Any = build_model(settings, env)
                     if model.use_masking:
                         require_masks(env)
+                make_callbacks(base)
+                self._check_scoring(model, env)
             return space, self._envs.description()
         except ValueError as error:
             hints = spelling_hints(base.arguments, str(error), "study", PLAN_KEYS)
             return ValueError(f"{error}{hints}")
+
+    def _check_scoring(self, model: Any, env: Any) -> None:
+        """Try the user's own `eval_env` and `metric` on an untrained model."""
+        if self._plan.eval_env is None and self._plan.metric is None:
+            return
+        with self._envs.for_evaluation(1, idle=False) as own:
+            for kind in ("observation_space", "action_space"):
+                ours, theirs = getattr(env, kind), getattr(own, kind)
+                if _shapes(ours) != _shapes(theirs):
+                    raise ValueError(f"eval_env has the {kind} {theirs}, but env has {ours}")
+            value = named_metric(self._plan.metric, episodes=1)(model, own)
+        if not hasattr(value, "__float__"):
+            raise ValueError(f"the metric must return a number, not {value!r:.80}")
 
     def trial(self, trial_id: int, settings: Settings) -> TrialOutcome:
         """Train on each seed in turn, reporting the mean score of the seeds so far."""
@@ -96,19 +113,28 @@ class Tasks:
         plan = self._plan
         with (
             self._envs.for_training(settings.n_envs) as env,
-            self._envs.for_evaluation(plan.episodes) as own_env,
+            self._envs.for_evaluation(plan.episodes, idle=not is_function(plan.metric)) as own_env,
         ):
             model: Any = build_model(settings, env)
             own_seed = model.seed + EVALUATION_OFFSET
+            metric = named_metric(plan.metric, plan.episodes)
             callback = CurveCallback(
-                own_env, plan.evaluations, plan.episodes, own_seed, plan.seconds, on_point
+                own_env, plan.evaluations, plan.episodes, own_seed, plan.seconds, on_point, metric
             )
+            users = make_callbacks(settings)
             try:
-                model.learn(settings.steps, callback, log_interval=None)
+                model.learn(
+                    settings.steps, [*users, callback] if users else callback, log_interval=None
+                )
             except Exception as error:
                 error.add_note(f"The run had seed {model.seed} and {settings.arguments}")
                 raise
         return model, callback.curve
+
+
+def _shapes(space: Any) -> list[Any]:
+    """Bounds may differ, as on a larger map."""
+    return [(path, part.shape, getattr(part, "n", None)) for path, part in leaves(space)]
 
 
 @lru_cache(maxsize=1)

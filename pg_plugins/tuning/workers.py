@@ -10,13 +10,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import connection, forkserver
 from typing import Any
 
 import cloudpickle
 import torch
 from threadpoolctl import threadpool_limits
+
+from pg_plugins.runs.own_code import OwnCode
 
 _MAX_DEATHS = 3
 
@@ -29,13 +31,16 @@ class _PickledCall:
     """A call for a worker. Cloudpickle can send lambdas, and the repr shows no secret."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self._pickled = cloudpickle.dumps(function)
+        self._imports = replace(OwnCode.current(), objects={})  # Unpickling the rest needs them.
+        self._pickled = cloudpickle.dumps((OwnCode.current(), function))
 
     def __call__(self) -> bytes:
         torch.set_num_threads(1)
         try:
-            with threadpool_limits(1):
-                return cloudpickle.dumps(cloudpickle.loads(self._pickled)())
+            with self._imports.active():
+                code, function = cloudpickle.loads(self._pickled)
+            with code.active(), threadpool_limits(1):
+                return cloudpickle.dumps(function())
         except Exception:  # As text, since the user's own errors may not survive pickling.
             raise RunFailed(f"a run failed in its worker:\n\n{traceback.format_exc()}") from None
         finally:

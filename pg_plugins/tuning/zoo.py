@@ -5,7 +5,7 @@ from typing import Any
 from stable_baselines3.common.utils import LinearSchedule
 
 from pg_plugins.runs.models import constructor_arguments
-from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.settings import LIST_KEYS, Settings
 
 
 def zoo_config(settings: Settings) -> dict[str, Any]:
@@ -20,10 +20,11 @@ def zoo_config(settings: Settings) -> dict[str, Any]:
             value = _source(value)
         elif isinstance(value, LinearSchedule) and (value.end, value.end_fraction) == (0, 1):
             value = f"lin_{value.start}"
-        elif isinstance(value, LinearSchedule | type):  # The zoo cannot say it, and will refuse it.
+        elif callable(value):  # The zoo cannot say it, and will refuse it.
             value = settings.arguments[name]
         entry[name] = value
     extras = {"normalize": any(normalize.values()) and normalize, "env_kwargs": settings.env_kwargs}
+    extras |= settings.only([*LIST_KEYS, "frame_stack"])
     return {settings.env: entry | {key: value for key, value in extras.items() if value}}
 
 

@@ -49,7 +49,7 @@ def test_quoted_numbers_are_numbers_unless_text_is_expected(read):
         (BASE + "steps: 1.5", "steps must be a whole number"),
         (BASE + "n_envs: true", "n_envs must be a whole number"),
         (BASE + "seed: -1", "seed must be a whole number"),
-        (BASE + "policy_kwargs: dict(net_arch=[8])", "policy_kwargs must hold `name: value`"),
+        (BASE + "policy_kwargs: net_arch", "policy_kwargs must hold `name: value`"),
     ],
 )
 def test_mistakes_are_named(read, text, message):

@@ -195,7 +195,7 @@ def test_no_two_runs_share_an_envs_seed():
 def test_the_ready_studies_are_valid(path):
     given = StudyPlan.from_settings(read_settings(path))
     space, env = Tasks(given, Envs(given.settings, None), None).inspect()
-    assert env == given.settings.env
+    assert env == {"env": given.settings.env}
     assert space.default_params.keys() == space.distributions.keys()
 
 
