@@ -32,7 +32,6 @@ from pg_plugins.sb3.envs.structure import leaves
 MAX_EPISODE_STEPS = 30_000
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
-_MONITORS = (Monitor, VecMonitor)
 
 
 def make_env(settings: Settings, **kwargs: Any) -> gym.Env:
@@ -122,7 +121,7 @@ class EnvMaker:
             env = TimeLimit(env, MAX_EPISODE_STEPS)
         # Only one Monitor may score episodes, and it must see the rewards before any wrapper.
         every = wrappers + listed(self.settings, "vec_env_wrapper")
-        monitors = [wrapper for wrapper in every if wrapper.is_a(*_MONITORS)]
+        monitors = [*filter(_is_monitor, every)]
         if not is_wrapped(env, Monitor):
             env = self._monitored(env, monitors, index) if every else env
         elif monitors:
@@ -138,8 +137,8 @@ class EnvMaker:
         if index and options.get("filename"):
             file = Path(options["filename"])
             options["filename"] = str(file.with_name(f"{index}.{file.name}"))
-        options["info_keywords"] = tuple(options.get("info_keywords") or ())
-        return Listed("env_wrapper", "Monitor", Monitor, options, ()).build(env)
+        kind = monitors[0].make if monitors and monitors[0].is_a(Monitor) else Monitor
+        return Listed("env_wrapper", kind.__name__, kind, options, ()).build(env)
 
     def _vector_wrapped(self, envs: VecEnv) -> VecEnv:
         with self._code.active():
@@ -161,10 +160,14 @@ def seed_envs(envs: VecEnv, seed: int) -> None:
     envs.seed(fitting_seed(seed, envs.num_envs) if seed < SEED_LIMIT else seed)
 
 
+def _is_monitor(wrapper: Listed) -> bool:
+    return wrapper.is_a(Monitor) or wrapper.make is VecMonitor
+
+
 def _applies(wrapper: Listed, folder: Path | None) -> bool:
     """Not if it would score episodes a second time, or has nowhere to write."""
-    scores = wrapper.is_a(*_MONITORS) or (
-        wrapper.is_a(RecordEpisodeStatistics)
+    scores = _is_monitor(wrapper) or (
+        wrapper.make is RecordEpisodeStatistics
         and wrapper.arguments.get("stats_key", "episode") == "episode"
     )
     return not scores and (folder is not None or not wrapper.paths)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -49,6 +50,8 @@ _WRAPPER_MODULES = (
     *(f"stable_baselines3.common.{name}" for name in ("atari_wrappers", "monitor", "vec_env")),
 )
 _LIBRARIES = ("gymnasium", "pg_plugins", "sb3_contrib", "stable_baselines3", "torch", "torchrl")
+# The arguments of stock wrappers that take a function.
+FUNCTIONS = ("func", "episode_trigger", "step_trigger", "record_video_trigger")
 _SHORT_FORMS = ("nn", "optim", "th")
 
 
@@ -99,17 +102,27 @@ def by_name(arguments: dict[str, Any]) -> dict[str, Any]:
 def _named(key: str, value: Any) -> Any:
     if key in ("policy_kwargs", "space") and isinstance(value, dict):
         return by_name(value)
-    if key not in (*_BASES, *Algorithm._schedules, "target_kl", "metric"):
+    if key not in (*_BASES, *Algorithm._schedules, *FUNCTIONS, "target_kl", "metric"):
         return value
     if isinstance(value, list | tuple):  # Wrappers, or the choices of a search.
         return [_named(key, item) for item in value]
     if isinstance(value, dict) and key in LIST_KEYS:
-        return {_named(key, name): arguments for name, arguments in value.items()}
+        return {_named(key, name): _with_functions_named(given) for name, given in value.items()}
+    if isinstance(value, partial) and key in LIST_KEYS and not value.args:
+        return _named(key, {value.func: value.keywords})
+    if isinstance(value, LinearSchedule):
+        return {name: getattr(value, name) for name in ("start", "end", "end_fraction")}
     if not callable(value):
         return value
     stock = Algorithm.policy_aliases if key == "policy" else _choices(key)
     name = next((name for name, cls in stock.items() if cls is value), None)
     return name or OwnCode.current().add(value)
+
+
+def _with_functions_named(arguments: Any) -> Any:
+    if not isinstance(arguments, dict):
+        return arguments
+    return {key: _named(key, x) if key in FUNCTIONS else x for key, x in arguments.items()}
 
 
 def _stock(argument: str, name: str, choices: dict[str, type]) -> type | None:
@@ -152,9 +165,7 @@ def schedule(argument: str, value: Any) -> float | Callable[[float], float]:
     given = value if isinstance(value, dict) else {}
     if isinstance(value, str) and value.startswith("lin_"):
         given = {"start": value.removeprefix("lin_"), "end": 0}
-    elif isinstance(value, str) and re.fullmatch(
-        r"[^\W\d][\w.-]*\.[^\W\d]\w*|.+\.<lambda>_*", value
-    ):
+    elif isinstance(value, str) and re.fullmatch(r"\S+\.[A-Za-z_<]\S*", value):
         return named_function(argument, value)
     line = {"end_fraction": 1} | {key: unquoted(number) for key, number in given.items()}
     if (

@@ -50,12 +50,11 @@ class OwnCode:
 
     def add(self, thing: Any) -> str:
         """Give a class or function a name, which is `module.Name` unless another has that."""
-        named = getattr(thing, "func", thing)  # of a partial
-        named = named if hasattr(named, "__name__") else type(named)
-        module = named.__module__
+        # A partial or an instance gets a name that nothing can import, since it holds more.
+        module, last = thing.__module__, getattr(thing, "__name__", f"<{type(thing).__name__}>")
         if module in ("__main__", "__mp_main__"):  # `--import` will know a script by its file.
             module = Path(getattr(sys.modules[module], "__file__", module)).stem
-        name = f"{module}.{named.__name__}"
+        name = f"{module}.{last}"
         while self.objects.setdefault(name, thing) is not thing:
             name += "_"
         return name

@@ -120,10 +120,7 @@ def read_data(config: Path | None, overrides: Iterable[tuple[str, Any]]) -> dict
     overrides = list(overrides)
     data, given = read_config(config) if config else {}, dict(overrides)
     if config and is_zoo_file(data):
-        env, entry = zoo_entry(config, data, given.get("env"))
-        data = _named_values(f"the entry for {env} in {config}", entry) | {"env": env}
-        if _algorithm(config.stem) in ALGORITHMS:  # The Zoo names its files so.
-            data.setdefault("algo", config.stem)
+        data = _from_zoo_file(config, data, given)
     # Gymnasium imports the module in "module:Env-v0", and a file must not get code run.
     for key in {"env", "eval_env"} - given.keys():
         module, colon, _ = str(data.get(key)).partition(":")
@@ -136,6 +133,17 @@ def read_data(config: Path | None, overrides: Iterable[tuple[str, Any]]) -> dict
     for override in overrides:
         for key, value in translated(dict([override])).items():
             data = assigned(data, key.split("."), value)
+    return data
+
+
+def _from_zoo_file(path: Path, entries: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    env, entry = zoo_entry(path, entries, given.get("env"))
+    data = _named_values(f"the entry for {env} in {path}", entry) | {"env": env}
+    if _algorithm(path.stem) in ALGORITHMS:  # The Zoo names its files so.
+        data.setdefault("algo", path.stem)
+    algo = _algorithm(str(given.get("algo", data.get("algo"))))
+    if (algo, data.get("policy")) == ("recurrentppo", "MlpPolicy"):
+        del data["policy"]  # The Zoo's default entry has this policy, which the algorithm refuses.
     return data
 
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from pg_plugins.runs.named import is_stock, named_class, named_function
+from pg_plugins.runs.named import FUNCTIONS, is_stock, named_class, named_function
 from pg_plugins.runs.settings import Settings
 
 _RESULTS: dict[str, type] = {
@@ -20,7 +20,6 @@ _RESULTS: dict[str, type] = {
 # These are all the arguments with which Gymnasium's and SB3's wrappers and callbacks name files.
 _PATHS = ("video_folder", "filename", "save_path", "log_path", "best_model_save_path")
 _PREFIX = "name_prefix"
-_FUNCTIONS = ("func", "episode_trigger", "step_trigger", "record_video_trigger")
 _RUNNING = (VecNormalize, gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
 
 
@@ -40,8 +39,9 @@ class Listed:
     def placed(self, folder: Path | None) -> dict[str, Any]:
         """The arguments, with their paths in `folder`. With no folder, those are left out."""
         arguments = {k: v for k, v in self.arguments.items() if k not in self.paths}
-        for key in self.paths if folder else ():
-            assert folder is not None
+        if folder is None:
+            return arguments
+        for key in self.paths:
             path = (folder / self.arguments[key]).resolve()
             if folder.resolve() not in path.parents:  # A link leads out.
                 raise _outside(self.name, key, self.arguments[key])
@@ -58,7 +58,7 @@ class Listed:
             raise ValueError(f"cannot make the {self.key} {self.name}: {problem}") from error
         if not isinstance(made, kind := _RESULTS[self.key]):
             raise ValueError(
-                f"the {self.key} {self.name} must return a {kind.__name__}, not {made!r:.80}"
+                f"the {self.key} {self.name} must return a {kind.__module__}.{kind.__name__}, not {made!r:.80}"
             )
         return made
 
@@ -88,7 +88,7 @@ def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
             raise _outside(name, argument, value)
         if argument == _PREFIX and not (_is_inner_path(value) and Path(value).name == value):
             raise ValueError(f"{name}: {_PREFIX} must be a file's name alone, not {value!r}")
-        if argument in _FUNCTIONS and isinstance(value, str):
+        if argument in FUNCTIONS and isinstance(value, str):
             arguments[argument] = named_function(argument, value)
         if argument == "shape" and isinstance(value, list):  # YAML has no tuples.
             arguments[argument] = tuple(value)

@@ -15,7 +15,7 @@ from optuna.distributions import (
 
 from pg_plugins.runs.yaml_data import unquoted
 
-UNKNOWN: Any = object()  # The default of a setting that has none.
+UNKNOWN: Any = ...  # The default of a setting that has none. Pickling keeps its identity.
 _RANGE_KEYS = {"low", "high", "log", "step"}
 
 
