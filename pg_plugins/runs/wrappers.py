@@ -57,9 +57,8 @@ class Listed:
             problem = f"{type(error).__name__}: {error}"
             raise ValueError(f"cannot make the {self.key} {self.name}: {problem}") from error
         if not isinstance(made, kind := _RESULTS[self.key]):
-            raise ValueError(
-                f"the {self.key} {self.name} must return a {kind.__module__}.{kind.__name__}, not {made!r:.80}"
-            )
+            wanted = f"{kind.__module__}.{kind.__name__}"
+            raise ValueError(f"the {self.key} {self.name} must return a {wanted}, not {made!r:.80}")
         return made
 
 

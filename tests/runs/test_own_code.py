@@ -126,6 +126,7 @@ def test_a_suggested_setting_is_one_that_the_algorithm_takes(algo, typo):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.filterwarnings("ignore:.*Local, which no other program can import")
 def test_tune_takes_classes_and_its_files_name_them(imported, tmp_path):
     class Local(imported.Extractor):
         pass
