@@ -2,16 +2,18 @@
 
 import argparse
 import json
-from concurrent.futures import ProcessPoolExecutor
+import os
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.contenders import algorithm
 from benchmarks.timing import header, row
+from pg_plugins.runs.workers import Workers
 
 POINTS = 4
 PARITY = {"Acrobot-v1": 49_152, "Hopper-v5": 98_304}
@@ -29,7 +31,6 @@ def curve(folder: Path, library: str, name: str, env: str, steps: int, seed: int
     """The mean return of recent training episodes at each point, then of 20 greedy ones."""
     file = folder / f"{library}-{name}-{env}-{steps}-{seed}.json"
     if not file.exists():
-        torch.set_num_threads(1)
         model, points = algorithm(library, name)("MlpPolicy", env, seed=seed, device="cpu"), []
         for point in range(1, POINTS + 1):
             model.learn(steps * point // POINTS - model.num_timesteps, reset_num_timesteps=False)
@@ -51,11 +52,11 @@ def main() -> None:
         jobs = [(side, "PPO", *task) for task in PARITY.items() for side in ("pg_plugins", "SB3")]
 
     header("Run", "Steps", *(f"At {n}/{POINTS}" for n in range(1, POINTS + 1)), "Final, by seed")
-    with ProcessPoolExecutor() as pool:
+    with closing(Workers(os.process_cpu_count() or 1)) as pool:
         seeds = range(arguments.seeds)
-        runs = {job: [pool.submit(curve, arguments.out, *job, s) for s in seeds] for job in jobs}
-        for (*names, steps), futures in runs.items():
-            *points, finals = np.array([future.result() for future in futures]).T
+        curves = pool.map(partial(curve, arguments.out, *job, s) for job in jobs for s in seeds)
+        for *names, steps in jobs:
+            *points, finals = np.array([next(curves) for _ in seeds]).T
             cells = [f"{x.mean():.0f} ± {x.std(ddof=1) / len(x) ** 0.5:.0f}" for x in points]
             row([", ".join(names), f"{steps:,}", *cells, ", ".join(f"{x:.0f}" for x in finals)])
 

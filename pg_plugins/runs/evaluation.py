@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium import Env, spaces
-from gymnasium.wrappers import TimeLimit
+from gymnasium import spaces
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
@@ -32,12 +31,6 @@ class Score:
         if self.cut_episodes:
             details += f", cut at {envs.MAX_EPISODE_STEPS:,} steps: {self.cut_episodes}"
         return f"Mean return {self.mean_return:.2f} +/- {self.std_return:.2f} ({details})"
-
-
-def with_time_limit(env: Env) -> Env:
-    """The env itself if it has a time limit, or else the env under one."""
-    has_limit = getattr(env.spec, "max_episode_steps", None)
-    return env if has_limit else TimeLimit(env, envs.MAX_EPISODE_STEPS)
 
 
 def play(

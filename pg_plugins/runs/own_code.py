@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module, invalidate_caches
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ class OwnCode:
     objects: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, imports: Iterable[str | Path]) -> Self:
+    def of(cls, imports: Iterable[str | PathLike[str]]) -> Self:
         """Each of `imports` is a module's name, or the path of a Python file or a package."""
         return cls(tuple(_source(str(text)) for text in imports))
 
@@ -49,12 +50,11 @@ class OwnCode:
 
     def add(self, thing: Any) -> str:
         """Give a class or function a name, which is `module.Name` unless another has that."""
-        named = getattr(thing, "func", thing)  # of a partial
-        named = named if hasattr(named, "__name__") else type(named)
-        module = named.__module__
+        # A partial or an instance gets a name that nothing can import, since it holds more.
+        module, last = thing.__module__, getattr(thing, "__name__", f"<{type(thing).__name__}>")
         if module in ("__main__", "__mp_main__"):  # `--import` will know a script by its file.
             module = Path(getattr(sys.modules[module], "__file__", module)).stem
-        name = f"{module}.{named.__name__}"
+        name = f"{module}.{last}"
         while self.objects.setdefault(name, thing) is not thing:
             name += "_"
         return name

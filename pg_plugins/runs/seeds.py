@@ -16,7 +16,6 @@ from pg_plugins.runs import tracking
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import Interrupted, deferred_signals
 from pg_plugins.runs.log import STEPS, Table
-from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.progress import progress_bar
 from pg_plugins.runs.request import Request
 from pg_plugins.runs.training import train
@@ -31,7 +30,9 @@ def train_seeds(
         raise ValueError(f"{out} holds a single run. Choose another folder with --out")
     with closing(Workers(worker_count)) as workers, TemporaryDirectory() as scratch:
         # In a worker, so that this process holds no env and no database when it forks.
-        if isinstance(left := workers.call(_task(_unfinished, request, out, seeds)), Exception):
+        if isinstance(
+            left := workers.call(partial(_or_error, _unfinished, request, out, seeds)), Exception
+        ):
             raise left
         reports: dict[int, list[str] | Exception] = {seed: [] for seed in seeds}
         if left:
@@ -66,7 +67,9 @@ def _train_all(
         while workers.busy or (waiting and not stop.signal_number):
             while waiting and workers.free and not stop.signal_number:
                 index, seed = waiting.popleft()
-                workers.submit(seed, _task(_train_one, request, out, seed, board, index))
+                workers.submit(
+                    seed, partial(_or_error, _train_one, request, out, seed, board, index)
+                )
             for seed, report in workers.finished(timeout=0.2):
                 if isinstance(report, int):  # A signal reached that worker, so all of them stop.
                     stop.signal_number = stop.signal_number or report
@@ -80,15 +83,10 @@ def _train_all(
     return reports
 
 
-def _task(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-    """A call for a worker, with the user's imports. It returns the error of any bad input."""
-    return partial(_call, OwnCode.current(), partial(function, *arguments))
-
-
-def _call(code: OwnCode, function: Callable[[], Any]) -> Any:
+def _or_error(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result, or else the one line about bad input, where a worker would give a traceback."""
     try:
-        with code.active():
-            return function()
+        return function(*arguments)
     except (ValueError, OSError) as error:
         return ValueError(str(error))
 
