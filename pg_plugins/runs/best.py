@@ -28,14 +28,16 @@ SELECTION_SEED = 2 * EVALUATION_SEED
 
 
 class Budget:
-    """Decides when there is time for an evaluation. It counts from the step `start`."""
+    """Decides when there is time for an evaluation, in a run of `total` steps."""
 
-    def __init__(self, start: int, total: int, seconds: float) -> None:
-        self._start, self._total, self._start_seconds = start, total, seconds
-        self._latest_step, self._spent, self._latest_cost = start, 0.0, 0.0
+    def __init__(self, total: int) -> None:
+        self._total, self._spent, self._latest_cost = total, 0.0, 0.0
+        self._start = self._latest_step = 0
 
     def allowance(self, step: int, seconds: float, model: Any) -> float:
         """The seconds after which an evaluation must be given up, or 0 if none may start now."""
+        if not self._start:  # The first update compiles the model, so it says nothing of the pace.
+            self._start, self._latest_step, self._start_seconds = step, step, seconds
         before, now = (at * MAX_EVALUATIONS // self._total for at in (self._latest_step, step))
         if now == before:
             return 0.0
@@ -47,8 +49,9 @@ class Budget:
         left = SHARE * pace * (self._total - self._start) - self._spent - cost
         return left if cost <= min(left, SHARE * trained - self._spent) else 0.0
 
-    def spend(self, step: int, seconds: float) -> None:
-        self._latest_step, self._latest_cost = step, seconds
+    def spend(self, step: int, seconds: float, one_off: float = 0.0) -> None:
+        """`one_off` is the part of `seconds` that the next evaluation will not take again."""
+        self._latest_step, self._latest_cost = step, seconds - one_off
         self._spent += seconds
 
 
@@ -67,6 +70,7 @@ class Evaluations(Table):
         super().__init__(folder.evaluations, step, "steps", "seconds", "mean_return")
         self._folder, self._settings, self.is_on = folder, settings, is_on
         self._env: VecEnv | None = None
+        self.set_up_seconds = 0.0  # What the latest evaluation spent on making envs and compiling.
 
     @property
     def returns(self) -> dict[int, float]:
@@ -100,10 +104,13 @@ class Evaluations(Table):
         """Score the model as it is now, unless that is done, or takes over `allowance` seconds."""
         if not self.is_on or model.num_timesteps in self.returns:
             return None
-        deadline = time.perf_counter() + allowance
+        start, is_first, self.set_up_seconds = time.perf_counter(), self._env is None, 0.0
 
         def check(*_: Any) -> None:
-            if (stop and stop.signal_number) or time.perf_counter() > deadline:
+            taken = time.perf_counter() - start
+            if is_first and not self.set_up_seconds:
+                self.set_up_seconds = taken
+            if (stop and stop.signal_number) or taken > allowance:
                 raise _GivenUp
 
         # The envs may draw from the global generators, which hold the states of the training.

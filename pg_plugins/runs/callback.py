@@ -47,7 +47,7 @@ class RunCallback(StopCallback):
         # `num_timesteps` at the start, after the latest finished update, and in model.zip.
         self._start = self._updated_step = self._saved_step = self.model.num_timesteps
         self._log.start_clock()
-        self._budget = Budget(self._start, self._total, self._log.now())
+        self._budget = Budget(self._total)
         self.logger.output_formats += [self._log, self._trackers]
 
     def _on_rollout_start(self) -> None:
@@ -96,7 +96,7 @@ class RunCallback(StopCallback):
             if self._evaluations.best_step == step:
                 self._checkpoint()
         self.model.start_time += (nanoseconds := time.perf_counter_ns() - start)  # for time/fps
-        self._budget.spend(step, nanoseconds / 1e9)
+        self._budget.spend(step, nanoseconds / 1e9, self._evaluations.set_up_seconds)
 
     def _checkpoint(self) -> None:
         """Save the model after its settings and its tables, so that it always has them."""

@@ -36,7 +36,7 @@ def diagnose(
 ) -> list[str]:
     """At most two sentences, with the likeliest cause first, or none if the run went well.
 
-    `solved` says whether the final score reached the env's threshold, if it has one.
+    `solved` says whether the final score came close to the env's threshold, if it has one.
     """
     return [] if solved else list(islice(_findings(log, settings, actions, solved), 2))
 
@@ -47,8 +47,8 @@ def _findings(
     arguments, returns = settings.arguments, _stretches(log, RETURN)
     if log.rows and not returns:
         yield (
-            f"No episode ended in {int(log.rows[-1][STEPS]):,} steps. Give the env a time limit: "
-            "--set env_kwargs.max_episode_steps=1000"
+            f"No episode ended in {int(log.rows[-1][STEPS]):,} steps. Try more --steps, or a time "
+            "limit such as --set env_kwargs.max_episode_steps=1000"
         )
     fell = stalled = False
     if len(returns) == _PARTS:
@@ -96,7 +96,7 @@ def _vanished_entropy(log: Table, settings: Settings, actions: spaces.Space) -> 
     if vanished:
         advice = _smaller_steps(settings)
         if (weight := settings.arguments.get("ent_coef")) is not None:
-            advice = f"--set ent_coef={max(0.01, 3 * weight):.2g}"
+            advice += f" or --set ent_coef={max(0.01, 3 * weight):.2g}"
         yield f"The entropy vanished, to {last:.2g}, so the policy stopped exploring. Try {advice}"
 
 

@@ -116,7 +116,8 @@ class _Records:
         if best_steps is not None and folder.best_model.exists():
             best = score if best_steps == steps else evaluate(folder.best_model, self._settings)
         goal = self._claim.request.goal
-        diagnosis = self._diagnosis(None if goal is None else score.mean_return >= goal)
+        solved = None if goal is None else score.mean_return >= goal - 0.1 * abs(goal)
+        diagnosis = self._diagnosis(solved)
         outcome = Outcome(folder, steps, score, best_steps, best, diagnosis)
         self._trackers.send({"result": outcome.to_data()}, steps)
         if steps == self._start:  # There was nothing left to train, so nothing has recorded it.

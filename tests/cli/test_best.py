@@ -102,7 +102,7 @@ def test_the_best_model_is_chosen_on_some_episodes_and_reported_on_others(cli, a
 @pytest.mark.parametrize("cost", [0.001, 1, 30, 1e4])
 def test_evaluations_take_at_most_a_tenth_of_the_time(cost):
     """A run of 1,000 seconds, whose first guess at the cost is far too low."""
-    budget, spent = best.Budget(0, 10**6, 0.0), []
+    budget, spent = best.Budget(10**6), []
     model = SimpleNamespace(ep_info_buffer=[{"l": 1}])
     for step in range(1000, 10**6, 1000):
         if allowance := budget.allowance(step, step / 1000, model):
@@ -110,6 +110,14 @@ def test_evaluations_take_at_most_a_tenth_of_the_time(cost):
             budget.spend(step, spent[-1])
     assert sum(spent) <= 100
     assert len(spent) == {0.001: 49, 1: 49, 30: 2, 1e4: 1}[cost]
+
+
+def test_a_slow_set_up_is_charged_once():
+    budget, model = best.Budget(1000), SimpleNamespace(ep_info_buffer=[{"l": 1}])
+    assert not budget.allowance(1, 1, model)
+    budget.spend(50, 15, one_off=14)
+    assert not budget.allowance(100, 100, model)
+    assert budget.allowance(220, 220, model) == pytest.approx(99.9 - 15 - 1)
 
 
 def test_an_evaluation_that_overruns_is_given_up(cli, monkeypatch):
@@ -159,7 +167,8 @@ def test_an_extension_may_be_killed_at_any_write(cli, scores, monkeypatch):
         pass
 
     scores |= {32: 1, 64: 3, 96: 2}
-    cli(*TRAIN, "--steps", 32)
+    command = [*TRAIN, "--set", "trace=false", "--set", "policy_kwargs.net_arch=[]"]
+    cli(*command, "--steps", 32)
     before, replace = contents(RUN), Path.replace
     shutil.copytree(RUN, "finished")
     for writes in range(100):
@@ -175,11 +184,11 @@ def test_an_extension_may_be_killed_at_any_write(cli, scores, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Path, "replace", dying)
             try:
-                cli(*TRAIN, "--steps", 96)
+                cli(*command, "--steps", 96)
                 break
             except Killed:
                 pass
-        cli(*TRAIN, "--steps", 96)
+        cli(*command, "--steps", 96)
         after = contents(RUN)
         assert after["model-32.zip"] == before["model.zip"]
         assert after["result-32.yaml"] == before["result.yaml"]
