@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from annotationlib import Format
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -108,7 +109,7 @@ def default_arguments(cls: Any, inherited: bool = True) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     left_out, takes_all = (*RUN_KEYS, *getattr(cls, "_unused_settings", ())), True
     for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
-        parameters = inspect.signature(base.__init__).parameters
+        parameters = inspect.signature(base.__init__, annotation_format=Format.STRING).parameters
         for name, parameter in parameters.items():
             offered = takes_all or parameter.kind is parameter.KEYWORD_ONLY
             hidden = name in left_out or name.startswith("_")

@@ -1,6 +1,8 @@
 """The wrappers and callbacks that settings list, with their arguments."""
 
 import inspect
+import re
+from annotationlib import Format
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from pg_plugins.runs.named import FUNCTIONS, is_stock, named_class, named_function
 from pg_plugins.runs.settings import Settings
+from pg_plugins.runs.yaml_data import unquoted
 
 _RESULTS: dict[str, type] = {
     "env_wrapper": gym.Env,
@@ -91,7 +94,17 @@ def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
             arguments[argument] = named_function(argument, value)
         if argument == "shape" and isinstance(value, list):  # YAML has no tuples.
             arguments[argument] = tuple(value)
+    for argument, parameter in inspect.signature(
+        make, annotation_format=Format.STRING
+    ).parameters.items():
+        if argument in arguments and _takes_number(parameter):
+            arguments[argument] = unquoted(arguments[argument])  # "false" would count as true.
     return Listed(key, name, make, arguments, paths)
+
+
+def _takes_number(parameter: inspect.Parameter) -> bool:
+    kinds = {type(parameter.default).__name__, *re.findall(r"\w+", str(parameter.annotation))}
+    return "str" not in kinds and not kinds.isdisjoint(("bool", "int", "float"))
 
 
 def _is_inner_path(value: Any) -> bool:

@@ -43,7 +43,7 @@ def play(env, steps):
     [
         ("env: MineScaled-v0", 0.1, [(6, 6)] * 2),
         ("{env: MineScaled-v0, env_wrapper: mine.doubled}", 0.2, [(6, 6)] * 2),
-        ("env_wrapper: [mine.Scale: {by: 3}, mine.doubled]", 6, [(6, 6)] * 2),
+        ("env_wrapper: [mine.Scale: {by: '3'}, mine.doubled]", 6, [(6, 6)] * 2),
         (
             "env_wrapper: {gymnasium.wrappers.TransformReward: {func: mine.halved}}",
             0.5,
@@ -60,7 +60,7 @@ def play(env, steps):
             0.1,
             [(6, 6)] * 2,
         ),
-        ("env_wrapper: {gymnasium.wrappers.TimeLimit: {max_episode_steps: 5}}", 1, [(5, 5)] * 2),
+        ("env_wrapper: {gymnasium.wrappers.TimeLimit: {max_episode_steps: '5'}}", 1, [(5, 5)] * 2),
         ("env_wrapper: [mine.Scale, mine.GiveUp]", 0.1, [(4, 4)] * 3),
         ("env_wrapper: mine.Lives", 1, [(6, 6)] * 2),
     ],
