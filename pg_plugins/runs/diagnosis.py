@@ -1,5 +1,6 @@
 """What the log of a run that ended badly shows, and which setting to try."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -90,7 +91,7 @@ def _vanished_entropy(log: Table, settings: Settings, actions: spaces.Space) -> 
         return
     last = -_stretches(log, "train/entropy_loss")[-1]
     if isinstance(actions, spaces.Box):  # Its entropy has no floor: has the spread shrunk tenfold?
-        vanished = last < max(entropy) - np.log(10) * spaces.flatdim(actions)
+        vanished = last < max(entropy) - math.log(10) * spaces.flatdim(actions)
     else:
         vanished = last < max(0.05 * max(entropy), 0.01)
     if vanished:

@@ -193,7 +193,7 @@ def _numbers(values: dict[str, Any], excluded: dict[str, Any]) -> dict[str, floa
 
 def _flat(data: dict[str, Any], separator: str = ".") -> dict[str, Any]:
     """One level of numbers and text."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in data.items():
         if isinstance(value, dict) and value:
             inner = _flat(value, separator)
