@@ -94,9 +94,8 @@ def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
             arguments[argument] = named_function(argument, value)
         if argument == "shape" and isinstance(value, list):  # YAML has no tuples.
             arguments[argument] = tuple(value)
-    for argument, parameter in inspect.signature(
-        make, annotation_format=Format.STRING
-    ).parameters.items():
+    signature = inspect.signature(make, annotation_format=Format.STRING)
+    for argument, parameter in signature.parameters.items():
         if argument in arguments and _takes_number(parameter):
             arguments[argument] = unquoted(arguments[argument])  # "false" would count as true.
     return Listed(key, name, make, arguments, paths)

@@ -34,7 +34,7 @@ def test_a_run_needs_its_import_to_train_and_to_be_scored(cli, tmp_path):
 def test_an_env_with_its_own_monitor_is_scored_by_it(cli, tmp_path):
     train = ["train", "--algo", "a2c", "--env", "MineScaled-v0", "--steps", 20, "--out", "run"]
     assert "Mean return 6.00" in cli(*train, "--set", "trace=false", "--import", "mine.py").out
-    assert log_column(tmp_path / "run", "rollout/ep_rew_mean")[-1] == 6
+    assert log_column(tmp_path / "run", "rollout/ep_rew_mean", str)[-1] == "6.0"
 
 
 def test_a_text_observation_is_a_one_line_error(cli):
