@@ -67,9 +67,10 @@ class Listed:
 
 def listed(settings: Settings, key: str) -> list[Listed]:
     """The entries under `key`, checked as far as they can be before they are built."""
-    entries = getattr(settings, key)
-    pairs = ((entry, {}) if isinstance(entry, str) else (*entry.items(),)[0] for entry in entries)
-    return [_checked(key, name, dict(arguments)) for name, arguments in pairs]
+    entries: list[dict[str, Any]] = [
+        {e: {}} if isinstance(e, str) else e for e in getattr(settings, key)
+    ]
+    return [_checked(key, name, dict(given)) for entry in entries for name, given in entry.items()]
 
 
 def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
