@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pg_plugins.runs.files import write_file
+from pg_plugins.runs.workers import Workers
 from pg_plugins.tuning.plan import EVALUATION_OFFSET
 
 Job = dict[str, Any]  # A function's keyword arguments, as plain data.
@@ -25,8 +26,8 @@ def results(function: Callable[..., Any], jobs: list[Job], out: Path, workers: i
     run = partial(_kept, function, out)
     if workers == 1:
         return list(map(run, jobs))
-    with ProcessPoolExecutor(workers) as pool:
-        return list(pool.map(run, jobs))
+    with closing(Workers(workers)) as pool:
+        return list(pool.map(partial(run, job) for job in jobs))
 
 
 def _kept(function: Callable[..., Any], out: Path, job: Job) -> Any:

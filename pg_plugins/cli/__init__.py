@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from pg_plugins import __version__
 from pg_plugins.cli import compare, evaluate, export, train, tune
+from pg_plugins.runs.own_code import OwnCode
 
 _PROGRAM = "pg-plugins"
 
@@ -27,6 +28,14 @@ def _parser() -> argparse.ArgumentParser:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument(
+            "--import",
+            dest="imports",
+            metavar="FILE_OR_MODULE",
+            action="append",
+            default=[],
+            help="import your code, so that settings can name it as module.Name; repeat for more",
+        )
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
         command.set_defaults(run=module.run)
     return parser
@@ -36,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        with OwnCode.of(arguments.imports).active():
+            arguments.run(arguments)
     except KeyboardInterrupt as stop:
         print(f"Interrupted: {stop}" if str(stop) else "Interrupted", file=sys.stderr)
         return getattr(stop, "status", 128 + signal.SIGINT)
