@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from pg_plugins.functional.surrogates import adapted_kl_coefficient
 from pg_plugins.functional.transfers import on_host
 from pg_plugins.objectives import PPOClipLoss, PPOPenaltyLoss
+from pg_plugins.ranks import Moments
 from pg_plugins.sb3.base import Algorithm
 from pg_plugins.sb3.inspection import set_mode
 from pg_plugins.sb3.modules import Recipe
@@ -131,7 +132,8 @@ class PPO(Algorithm):
         statistics["kl_penalty"] = self.kl_penalty  # type: ignore[assignment]
         if self.kl_penalty and self.kl_penalty_target:
             each = on_host(self._for_each_step(rollout, loss.kl))
-            kl = float((each if rollout.mask is None else each[rollout.mask]).mean())
+            counted = each.ravel() if rollout.mask is None else each[rollout.mask]
+            kl = float(self._ranks.pooled(Moments.of(counted)).mean)
             self.kl_penalty = adapted_kl_coefficient(self.kl_penalty, kl, self.kl_penalty_target)
         return statistics
 

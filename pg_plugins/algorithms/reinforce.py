@@ -67,5 +67,6 @@ class REINFORCE(Algorithm):
         super()._set_step_weights(rollout)
         ones = np.ones_like(rollout.buffer.rewards)
         steps = ones.size if rollout.mask is None else np.count_nonzero(rollout.mask)
+        steps, episodes = self._ranks.sum(np.array([steps, self.n_episodes]))
         weight = rollout.entries.get("step_weight", ones)
-        rollout.entries["step_weight"] = weight * np.float32(steps / self.n_episodes)
+        rollout.entries["step_weight"] = weight * np.float32(steps / episodes)

@@ -14,6 +14,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor, nn
 
 from pg_plugins.functional.errors import NotFinite
+from pg_plugins.optim.averaging import GradientMean, Share
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import Arrays, WeightedBatches, as_arrays, as_tensordict
 from pg_plugins.optim.gradient import FlatGradient, Used
@@ -139,6 +140,29 @@ class GradientStep:
             self._set_clip(self._by_torch)
         return {**means, "grad_norm": gradient.store_clipped(total).item()}
 
+    def over_ranks(self, share: Share, own: Iterator[Stats]) -> Stats:
+        """`gradient`, for the mean over all ranks. The next item of `own` computes this rank's.
+
+        An error on any rank is raised on all.
+        """
+        limit, self.max_grad_norm = self.max_grad_norm, math.inf  # The clip is of the mean.
+        stats, error = dict[str, float](), None
+        self._set_clip(self._by_torch)
+        try:
+            if share.weight:
+                found = next(own)
+                if self._finish():
+                    self._stepper.check()
+                stats = dict(found)
+        except Exception as caught:
+            error = caught
+        finally:
+            self.max_grad_norm = limit
+            self._set_clip(self._by_torch)
+        self._mean = self._mean or GradientMean(self._gradient)
+        stats = self._mean(share, stats, error)
+        return checked(stats | {"grad_norm": self._clipping.unchecked()[0].item()})
+
     def apply(self) -> None:
         """Step the optimiser with the latest gradient."""
         if is_real := self._finish():
@@ -170,6 +194,7 @@ class GradientStep:
         self._parameters, self._laid_out = parameters, _layout(parameters)
         self._gradient = FlatGradient(parameters)
         self._vector = self._gradient.vector
+        self._mean: GradientMean | None = None
         self._unread = StatsQueue() if self.trace and not self._vector.is_cpu else None
         self._stepper = TracedOptimizer(self.optimizer, self._gradient)
         self._shown = ShownGradient(parameters, self._vector)

@@ -23,6 +23,7 @@ from pg_plugins.functional.natural_gradient import (
 )
 from pg_plugins.functional.surrogates import masked_mean
 from pg_plugins.objectives import PolicyLoss
+from pg_plugins.optim.averaging import WHOLE, Share
 from pg_plugins.optim.batches import Arrays, WeightedBatches, as_arrays, as_tensordict
 from pg_plugins.optim.gradient import split_like
 from pg_plugins.tracing import Traced, threads_for
@@ -74,16 +75,20 @@ class NaturalGradientStep:
             enabled=trace,
         )
 
-    def __call__(self, batch: TensorDictBase) -> dict[str, float]:
-        """Update the actor. Returns the ``"objective"`` and ``"kl"`` reached, and ``"stepped"``."""
+    def __call__(self, batch: TensorDictBase, share: Share = WHOLE) -> dict[str, float]:
+        """Update the actor. With a ``share``, other ranks hold the rest of the batch.
+
+        Returns the ``"objective"`` and ``"kl"`` reached, whether it ``"stepped"``, and the
+        ``"entropy"`` and ``"grad_norm"`` from before the step.
+        """
         with self._stepping(batch.numel()):
             batch = self.loss_module.with_advantage(batch)
-            return self._step([(1.0, as_arrays(batch))], batch.ndim)
+            return self._step([(1.0, as_arrays(batch))], batch.ndim, share)
 
-    def over_pieces(self, pieces: WeightedBatches) -> dict[str, float]:
+    def over_pieces(self, pieces: WeightedBatches, share: Share = WHOLE) -> dict[str, float]:
         """The same step, for a weighted mean over batches. Each pass goes through them afresh."""
         with self._stepping(len(next(iter(_first(pieces).values())))):
-            return self._step(pieces, 1)
+            return self._step(pieces, 1, share)
 
     @property
     def status(self) -> dict[str, str]:
@@ -109,37 +114,44 @@ class NaturalGradientStep:
         with torch.enable_grad(), threads, _evaluating(self.loss_module):
             yield
 
-    def _step(self, pieces: WeightedBatches, batch_dims: int) -> dict[str, float]:
+    def _step(self, pieces: WeightedBatches, batch_dims: int, own: Share) -> dict[str, float]:
         first = _first(pieces)
         self._find_weights(first, batch_dims)
         start, measure = (
             self._guard.alongside(function, tuple(first), batch_dims)
             for function in (self._start, self._measure)
         )
-        olds, objective, gradient = [], 0.0, 0.0
+        olds, numbers, gradient = [], np.zeros(2), np.float32(0)
         for share, piece in pieces:
-            value, old, slope = start.unchecked(*piece.values())
+            value, entropy, old, slope = start.unchecked(*piece.values())
             olds.append(old)
-            objective, gradient = objective + share * float(value), gradient + share * slope
+            numbers += share * float(value), share * float(entropy)
+            gradient = gradient + share * slope
+        (objective, entropy), gradient = own.mean(numbers).tolist(), own.mean(gradient)
         if not math.isfinite(objective):
             raise NotFinite(f"The policy's objective is {objective}. No step was taken.")
-        result = {"objective": objective, "kl": 0.0, "stepped": 0.0}
+        result = {"objective": objective, "kl": 0.0, "stepped": 0.0, "entropy": entropy}
+        result["grad_norm"] = torch.from_numpy(gradient).norm().item()
         if not self._weights:
             return result
 
         product = self._product(pieces, first, batch_dims, len(olds))
-        step = natural_step(
-            torch.from_numpy(gradient),
+        slope = torch.from_numpy(gradient)
+        step = own.solved(
+            partial(natural_step, slope, max_kl=self.max_kl, max_steps=self.cg_max_steps),
             lambda v: torch.from_numpy(product(v.numpy())) + self.cg_damping * v,
-            self.max_kl,
-            self.cg_max_steps,
+            like=slope,
         )
 
         def measured() -> Any:
-            return sum(
-                share * np.array(measure.unchecked(old, *piece.values()))
-                for old, (share, piece) in zip(olds, pieces, strict=True)
-            )
+            try:
+                found: Any = sum(
+                    share * np.array(measure.unchecked(old, *piece.values()))
+                    for old, (share, piece) in zip(olds, pieces, strict=True)
+                )
+            except ValueError:  # so long a step that the distribution is invalid
+                found = [math.nan, math.nan]
+            return own.mean(np.array(found, dtype=np.float64))
 
         return result if step is None else self._search(step, result, measured)
 
@@ -171,23 +183,21 @@ class NaturalGradientStep:
         try:
             for fraction in self._fractions():
                 _assign(self._weights, start + fraction * step.to(start.device))
-                try:
-                    objective, kl = map(float, measure())
-                except ValueError:  # so long a step that the distribution is invalid
-                    continue
+                objective, kl = map(float, measure())
                 if accepted := self._accepts(objective - before["objective"], kl):
-                    return {"objective": objective, "kl": kl, "stepped": 1.0}
+                    return before | {"objective": objective, "kl": kl, "stepped": 1.0}
         finally:
             if not accepted:
                 _assign(self._weights, start)
         return before
 
     def _start(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> list[Tensor]:
-        """The objective, the distribution's parameters and the objective's gradient."""
+        """The objective, the entropy, the distribution's parameters and the gradient."""
         batch = as_tensordict(keys, tensors, batch_dims)
-        objective = self._objective(batch)
+        objective = _objective(terms := self.loss_module(batch))
         gradient = flat_gradient(objective, self._weights) if self._weights else torch.zeros(0)
-        return [objective, self._distribution(batch)[1], gradient]
+        entropy = terms.get("entropy", torch.full_like(objective, math.nan))
+        return [objective, entropy, self._distribution(batch)[1], gradient]
 
     def _fisher(self, keys: Keys, batch_dims: int, *tensors: Tensor) -> Callable[[Tensor], Any]:
         batch = as_tensordict(keys, tensors, batch_dims)
@@ -203,7 +213,7 @@ class NaturalGradientStep:
     def _measure(self, keys: Keys, batch_dims: int, old: Tensor, *tensors: Tensor) -> list[Tensor]:
         batch = as_tensordict(keys, tensors, batch_dims)
         like, new = self._distribution(batch)
-        return [self._objective(batch), self._mean_kl(batch, like, old, new)]
+        return [_objective(self.loss_module(batch)), self._mean_kl(batch, like, old, new)]
 
     def _distribution(self, batch: TensorDictBase) -> tuple[Distribution, Tensor]:
         distribution = self.loss_module.actor_network.get_dist(batch.copy())
@@ -213,11 +223,6 @@ class NaturalGradientStep:
         self, batch: TensorDictBase, like: Distribution, old: Tensor, new: Tensor
     ) -> Tensor:
         return masked_mean(kl_divergence(like, old, new), self.loss_module.mask(batch))
-
-    def _objective(self, batch: TensorDictBase) -> Tensor:
-        terms = self.loss_module(batch).items()
-        losses = [x for name, x in terms if name.startswith("loss_") and name != "loss_critic"]
-        return -torch.stack(losses).sum()
 
 
 class TrustRegionStep(NaturalGradientStep):
@@ -263,6 +268,11 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+def _objective(terms: Any) -> Tensor:
+    losses = [x for name, x in terms.items() if name.startswith("loss_") and name != "loss_critic"]
+    return -torch.stack(losses).sum()
 
 
 def _first(pieces: WeightedBatches) -> Arrays:

@@ -1,6 +1,7 @@
 """Gives a rollout its advantages and its critic's targets."""
 
 from copy import copy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from pg_plugins.estimators import GAE, KStepTD, MonteCarlo, QMinusV, score_norms
 from pg_plugins.functional.returns import discount_weight, episode_step, forward_scan
 from pg_plugins.optim.batches import Arrays
+from pg_plugins.ranks import ALONE, Moments, Ranks
 from pg_plugins.sb3.inspection import is_stock, set_mode
 from pg_plugins.sb3.policies.normalization import CLIP, EPSILON
 from pg_plugins.sb3.policies.views import ActorView, is_row_wise_view, observation_keys
@@ -21,6 +23,9 @@ from pg_plugins.sb3.rollouts.time_limits import TimeLimits
 from pg_plugins.training.batching import for_each_row, piece_size
 from pg_plugins.training.estimation import NEXT_VALUE, Q_VALUE, Estimation
 from pg_plugins.training.rollout import MASK, flat
+from pg_plugins.training.sharing import side_by_side
+
+_OVER_EPISODES = ("mean", "optimal")  # These baselines come from the batch's other episodes.
 
 
 class Advantages:
@@ -34,6 +39,7 @@ class Advantages:
     _estimation: Any = None
     _estimator: ValueEstimatorBase
     _trace: bool
+    _ranks = ALONE
 
     def __init__(
         self, actor: ActorView, buffer_may_override: bool, attributes: dict[str, Any]
@@ -48,13 +54,21 @@ class Advantages:
         return {name: vars(self)[name] for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_estimation": None}  # Its traces cannot be copied.
+        return vars(self) | {"_estimation": None, "_ranks": ALONE}  # These cannot be copied.
+
+    @property
+    def reward_moments(self) -> RunningMeanStd:
+        """Those of the discounted returns so far."""
+        return self._reward_statistics.setdefault("moments", RunningMeanStd())
 
     @property
     def status(self) -> dict[str, str]:
         return self._estimation.status if self._estimation else {}
 
-    def using(self, estimator: ValueEstimatorBase, device: torch.device, trace: bool) -> Self:
+    def using(
+        self, estimator: ValueEstimatorBase, device: torch.device, trace: bool, ranks: Ranks
+    ) -> Self:
+        self._ranks = ranks
         if not self._estimation or self._estimator is not estimator or self._trace != trace:
             self._estimator, self._device, self._trace = estimator, device, trace
             self._estimation = Estimation(estimator, device, trace, SCRATCH)
@@ -81,14 +95,15 @@ class Advantages:
     def normalize_rewards(self, rollout: BufferRollout, gamma: float) -> None:
         """Divide the rewards by the spread of the discounted return so far, and clip them."""
         state, rewards = self._reward_statistics, rollout.buffer.rewards
-        moments = state.setdefault("moments", RunningMeanStd())
+        moments = self.reward_moments
         terms, decay = rewards.astype(np.float64), gamma * (rollout.buffer.episode_starts == 0)
         if len(carried := state.get("returns", ())) == rewards.shape[1]:
             terms[0] += decay[0] * carried
         returns = forward_scan(torch.from_numpy(terms), torch.from_numpy(decay)).numpy()
         state["returns"] = returns[-1].copy()
-        if len(counted := returns.ravel() if rollout.mask is None else returns[rollout.mask]):
-            moments.update(counted)
+        counted = returns.ravel() if rollout.mask is None else returns[rollout.mask]
+        if (seen := self._ranks.pooled(Moments.of(counted))).n:
+            moments.update_from_moments(*seen)
         rewards[...] = (rewards / np.sqrt(moments.var + EPSILON)).clip(-CLIP, CLIP)
 
     def estimate(self, rollout: BufferRollout, gamma: float, pad: bool) -> None:
@@ -144,7 +159,11 @@ class Advantages:
         else:
             steps = self._inputs(rollout) | {"reward": buffer.rewards, "done": done}
             steps["state_value"] = rollout.entries.get("state_value", buffer.values)
-            results = self._estimation(_with_next_values(steps, last_values, limits), pad)
+            steps = _with_next_values(steps, last_values, limits)
+            if self._ranks.size > 1 and vars(self._estimator).get("baseline") in _OVER_EPISODES:
+                results = side_by_side(self._ranks, partial(self._estimation, pad=pad), steps)
+            else:
+                results = self._estimation(steps, pad)
         if rollout.is_on_device:
             rollout.entries["advantage"], rollout.entries["value_target"] = results
         else:

@@ -31,11 +31,15 @@ from pg_plugins.estimators import GAE
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.objectives import PolicyGradientLoss
 from pg_plugins.optim import GradientStep
+from pg_plugins.ranks import ALONE, is_launched, join, local_device
 from pg_plugins.sb3 import checkpoints, modules
 from pg_plugins.sb3.advantages import Advantages
 from pg_plugins.sb3.critic_rate import add_critic_group, set_critic_rate
 from pg_plugins.sb3.device_calls import DeviceCalls
 from pg_plugins.sb3.devices import is_quicker_on_cpu, need_for_arrays
+from pg_plugins.sb3.distributed import output
+from pg_plugins.sb3.distributed.statistics import explained_variance
+from pg_plugins.sb3.distributed.team import Team
 from pg_plugins.sb3.envs import adapting
 from pg_plugins.sb3.envs.plain import PlainVecEnv
 from pg_plugins.sb3.envs.quick_step import quicken_step
@@ -81,6 +85,8 @@ _TRANSIENT = {
     "_rollout_learner",
     "_action_predictor",
     "_learn_call",
+    "_ranks",
+    "_team",
 }
 # `load` builds these again from the settings.
 _REBUILT = {
@@ -140,6 +146,7 @@ class Algorithm(OnPolicyAlgorithm):
         normalize_observations: Standardise observations, inside the policy.
         normalize_rewards: Divide rewards by the spread of the discounted return.
         trace: ``False`` turns the fast path off.
+        distributed: Train one model with the other processes that torchrun started.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -156,7 +163,7 @@ class Algorithm(OnPolicyAlgorithm):
         "entropy": "entropy_loss",
         "loss_objective": "policy_loss",
         "value_error": "value_loss",
-        **dict.fromkeys(("loss", "loss_critic", "loss_entropy", "loss_kl", "grad_norm")),
+        **dict.fromkeys(("loss", "loss_critic", "loss_entropy", "loss_kl")),
     }
     actor: ActorView  #: The policy as a TorchRL actor.
     critic: CriticView  #: The policy as a TorchRL critic.
@@ -181,6 +188,8 @@ class Algorithm(OnPolicyAlgorithm):
     _action_predictor: Predictor | None = None
     _rollout: BufferRollout | None = None  # the latest
     _learn_call: _LearnCall | None = None
+    _team: Team | None = None  # A model that is not distributed has none.
+    _ranks = ALONE
 
     _last_obs: Any
     _last_episode_starts: Any
@@ -225,6 +234,7 @@ class Algorithm(OnPolicyAlgorithm):
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         trace: bool = True,
+        distributed: bool = False,
         _init_setup_model: bool = True,
         **unknown: Any,
     ) -> None:
@@ -237,6 +247,8 @@ class Algorithm(OnPolicyAlgorithm):
         self.distribution, self.use_masking = distribution, use_masking
         self.actor_keys, self.critic_keys = actor_keys, critic_keys
         self.normalize_advantage, self._chooses_device = normalize_advantage, device == "auto"
+        self.distributed = distributed
+        verbose = 0 if distributed is True and join().rank else verbose
         env = maybe_make_env(env, verbose)
         policy = adapting.fitting_policy(policy, self.policy_aliases, env)
         policy_kwargs = dict(policy_kwargs or {})
@@ -249,6 +261,8 @@ class Algorithm(OnPolicyAlgorithm):
         if _init_setup_model:
             self._setup_model()
             self._group_parameters()
+            if team := self._current_team():
+                team.meet(self)
 
     # What makes an algorithm the one that it is.
 
@@ -309,17 +323,13 @@ class Algorithm(OnPolicyAlgorithm):
             self._update_observation_statistics()  # in case an overridden `train` has not
             horizon = self._horizon(env, rollout_buffer, n_rollout_steps)
             collector = self._new_collector(env, rollout_buffer, horizon, callback, use_masking)
-            with self._own_generators.saving_from_here() if self.use_sde else nullcontext():
-                if self.use_sde:
-                    collector.calls.reset_noise(env.num_envs)
-                callback.on_rollout_start()
-            try:
-                if not self._take_steps(collector, callback, variables):
-                    return False
-            except NotFinite:
-                self._last_obs = None  # so that the next `learn` resets the env
-                raise
-            rollout = collector.finish(self._last_obs, self._last_episode_starts, self._memory)
+            if self._team:
+                collect = partial(self._collect, collector, callback, variables)
+                rollout = self._team.collect(self, collect)
+            else:
+                rollout = self._collect(collector, callback, variables)
+            if rollout is None:
+                return False
             self._estimate(rollout, pad=horizon.varies)
             if not is_silent(callback):
                 callback.update_locals(variables | collector.final_variables())
@@ -335,7 +345,8 @@ class Algorithm(OnPolicyAlgorithm):
             self._update_learning_rate(policy.optimizer)
             changed = self._setting_changes.of("loss", self._loss_recipe()[1], self.loss_kwargs)
             modules.update_loss(self.loss_module, changed, strict=self.loss_class is None)
-            if rollout.mask is not None and not rollout.mask.any():
+            team, has_rows = self._team, rollout.mask is None or bool(rollout.mask.any())
+            if not (team.begin_update(self, has_rows) if team else has_rows):
                 return
             latest = latest_results(policy)
             with self._own_generators.in_use(self.seed):
@@ -343,11 +354,14 @@ class Algorithm(OnPolicyAlgorithm):
             self._n_updates += 1
             vars(policy.action_dist).update(latest)
             self._update_observation_statistics()
+            if team:
+                team.copy_weights(self)
 
         for stat, value in statistics.items():
             if logged := self.logged_as.get(stat, stat):
                 self.logger.record(f"train/{logged}", -value if stat == "entropy" else value)
-        self.logger.record("train/explained_variance", rollout.explained_variance())
+        fit = explained_variance(team.ranks, rollout) if team else rollout.explained_variance()
+        self.logger.record("train/explained_variance", fit)
         if "log_std" in vars(policy)[PARAMETERS] and self.variance != "state":
             std = np.exp(policy.log_std.numpy(force=True))
             self.logger.record("train/std", float(std.sum()) / std.size)
@@ -400,13 +414,27 @@ class Algorithm(OnPolicyAlgorithm):
         super().set_random_seed(seed)
         if seed is not None:
             self._own_generators.adopt_global_states(self.seed)
+            if self._team:
+                self._team.has_own_stream = False
 
     # Saving and loading.
 
     def save(
         self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Save as SB3 does. If anything fails, the file that was at `path` stays whole."""
+        """Save as SB3 does. If anything fails, the file that was at `path` stays whole.
+
+        Of a distributed model's ranks, only rank 0 writes to a path. None waits for another.
+        """
+        ranks = join() if self.distributed and output.is_path(path) and is_launched() else ALONE
+        if ranks.rank == 0:
+            self._write(path, exclude, include)
+        if ranks.size > 1 and not self._learn_call:
+            output.note_save(ranks, path)
+
+    def _write(
+        self, path: Any, exclude: Iterable[str] | None, include: Iterable[str] | None
+    ) -> None:
         left_out = {*(exclude or ()), *self._excluded_save_params()}.difference(include or ())
         every = vars(self) | self._advantage_stage.to_save()
         every["_generator_states"] = self._own_generators.to_save()
@@ -426,19 +454,29 @@ class Algorithm(OnPolicyAlgorithm):
         trust: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """Load as SB3 does, but run no code from the file unless `trust` is true."""
+        """Load as SB3 does, but run no code from the file unless `trust` is true.
+
+        With `distributed=True`, all ranks load rank 0's file together. Without that argument, each
+        process reads its own, and a distributed model stays so if torchrun started the process.
+        """
+        if is_joint := bool(kwargs.get("distributed")):
+            path = output.read_on_first(join(), path)
+        output.wait_for_save(path)
         sb3_load = partial(
             super().load,
             device=device,
             print_system_info=print_system_info,
             force_reset=force_reset,
         )
-        return checkpoints.load(cls, sb3_load, path, custom_objects, trust, env, kwargs)
+        model = checkpoints.load(cls, sb3_load, path, custom_objects, trust, env, kwargs)
+        model.distributed = is_joint or (model.distributed and is_launched())
+        return model
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
         """Load weights in place, from a dictionary or from a file that passes `load`'s checks."""
+        output.wait_for_save(load_path_or_dict)
         parameters = checkpoints.parameters(self, load_path_or_dict, complete=exact_match)
         super().set_parameters(parameters, exact_match, device)
 
@@ -465,6 +503,8 @@ class Algorithm(OnPolicyAlgorithm):
             self.device = torch.device("cpu")
             if self.verbose >= 1:
                 print("Using cpu device instead: it is quicker for so small a network")
+        if self.distributed:
+            self.device = local_device(self.device)
         # A new model shares its spaces with the plain env, and a loaded one has the file's.
         if isinstance(self.env, PlainVecEnv) and self.action_space is self.env.action_space:
             self._env_spaces = self.env.venv.observation_space, self.env.venv.action_space
@@ -538,6 +578,8 @@ class Algorithm(OnPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is not None:  # A subclass may have a `collect_rollouts` of its own.
             quicken_step(self.env, self.trace)
+        if (team := self._current_team()) and self.env is not None:
+            team.start(self, total_timesteps=total_timesteps, reset=reset_num_timesteps)
         resets = reset_num_timesteps or self._last_obs is None
         result = super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, *args, **kwargs
@@ -545,6 +587,17 @@ class Algorithm(OnPolicyAlgorithm):
         if resets and self._space_translator.codec is not None:
             self._last_obs = self._space_translator.codec.encode(self._last_obs)
         return result
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        if self._team:
+            callback, progress_bar = output.callback_for(self._ranks, callback, progress_bar), False
+        return super()._init_callback(callback, progress_bar)
+
+    def _current_team(self) -> Team | None:
+        self._ranks = ranks = join() if self.distributed else ALONE
+        if not (self._team and self._team.ranks is ranks):
+            self._team = Team(ranks) if ranks.size > 1 else None
+        return self._team
 
     @contextmanager
     def _learning(self, total_timesteps: int, reset_num_timesteps: bool) -> Iterator[None]:
@@ -554,6 +607,7 @@ class Algorithm(OnPolicyAlgorithm):
         try:
             with self._own_generators.in_use(self.seed):
                 yield
+            self._ranks.barrier()  # Every rank then finds what rank 0's callbacks have saved.
         finally:
             self._learn_call, rollout = None, self._rollout
             if rollout and rollout.is_on_device and rollout.is_current_for(self.rollout_buffer):
@@ -602,6 +656,22 @@ class Algorithm(OnPolicyAlgorithm):
             self._rollout_collector.path = f"through NumPy: {need}" if need else "on the device"
         return self._rollout_collector
 
+    def _collect(
+        self, collector: Collector, callback: BaseCallback, variables: Any
+    ) -> BufferRollout | None:
+        """This process's rollout, or None if its callback says to stop."""
+        with self._own_generators.saving_from_here() if self.use_sde else nullcontext():
+            if self.use_sde:
+                collector.calls.reset_noise(variables["env"].num_envs)
+            callback.on_rollout_start()
+        try:
+            if not self._take_steps(collector, callback, variables):
+                return None
+        except NotFinite:
+            self._last_obs = None  # so that the next `learn` resets the env
+            raise
+        return collector.finish(self._last_obs, self._last_episode_starts, self._memory)
+
     def _take_steps(self, collector: Collector, callback: BaseCallback, variables: Any) -> bool:
         policy, buffer, silent = self.policy, collector.buffer, is_silent(callback)
         # Rewards are normalised at the end, and a time limit's value is on the scale of the result.
@@ -615,11 +685,12 @@ class Algorithm(OnPolicyAlgorithm):
         def gamma() -> float | None:
             return self.advantage_kwargs.get("gamma", self.gamma) if bootstraps else None
 
+        pace = self._team.pace if self._team else 1
         for n_steps in collector.horizon:
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 collector.calls.reset_noise(buffer.n_envs)
             count, infos, dones = collector.step(position, self.action_space)
-            self.num_timesteps += count
+            self.num_timesteps += count * pace
             if not silent:
                 callback.update_locals(variables | collector.latest | {"n_steps": n_steps})
                 if not callback.on_step():
@@ -647,7 +718,9 @@ class Algorithm(OnPolicyAlgorithm):
         advantages.estimate(rollout, self.advantage_kwargs.get("gamma", self.gamma), pad)
 
     def _current_advantages(self) -> Advantages:
-        return self._advantage_stage.using(self.advantage_module, self.device, self.trace)
+        return self._advantage_stage.using(
+            self.advantage_module, self.device, self.trace, self._ranks
+        )
 
     def _update_estimator(self) -> None:
         # Stable-Baselines3's users set these two on the model or on the buffer.
@@ -685,6 +758,7 @@ class Algorithm(OnPolicyAlgorithm):
         ):
             self._rollout_learner = self._build_learner(trace=self.trace, ignored=SCRATCH)
         self._rollout_learner.step.max_grad_norm = self.max_grad_norm
+        self._rollout_learner.ranks = self._ranks
         return self._rollout_learner
 
     def _build_learner(self, **tracing: Any) -> Learner:
@@ -702,7 +776,7 @@ class Algorithm(OnPolicyAlgorithm):
         rollout = self._rollout
         if self.normalize_observations and rollout is not None and not rollout.observed:
             extractor: Any = self.policy.features_extractor
-            extractor.normalizer.update(rollout.rows(), rollout.mask)
+            extractor.normalizer.update(rollout.rows(), rollout.mask, self._ranks)
             rollout.observed = True
 
     def _group_parameters(self) -> None:

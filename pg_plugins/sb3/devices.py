@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage
 
+from pg_plugins.sb3.distributed.output import ProgressBar
 from pg_plugins.sb3.envs.codec import sb3_takes_actions, sb3_takes_observations
 from pg_plugins.sb3.envs.structure import leaves
 from pg_plugins.sb3.inspection import is_passive, is_stock
@@ -79,7 +80,7 @@ def need_for_arrays(model: Any, policy: Any, callback: callbacks.BaseCallback) -
 
 def _only_counts(callback: Any) -> bool:
     """Whether these are Stable-Baselines3's callbacks that read neither `locals` nor the buffer."""
-    if callback is None:
+    if callback is None or type(callback) is ProgressBar:
         return True
     children = [vars(callback).get(name) for name in ("callback", "callback_on_new_best")]
     stock = type(callback).__module__ == callbacks.__name__

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.utils import set_random_seed
 
 States = dict[str, Any]
 _AS_THEY_ARE = nullcontext()
@@ -42,6 +43,15 @@ class Generators:
             return True
         self.states = None if seed is None else self._read()
         return False
+
+    def branch(self, number: int) -> int:
+        """Leave for a stream that the present one and `number` decide. Returns a spare seed."""
+        self.states = self.states or self._read()
+        with self.in_use(self._seed):
+            here = int(torch.randint(2**62, (), device="cpu"))
+            seed, spare = np.random.SeedSequence([here, number]).generate_state(2).tolist()
+            set_random_seed(seed)
+        return spare
 
     def to_save(self) -> States | None:
         return (self._marked or self._read()) if self._are_in_use else self.states

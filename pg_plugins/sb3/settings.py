@@ -65,9 +65,10 @@ _RULES = {
     "vf_coef": _SIZE,
 }
 _SWITCHES = (
-    *("normalize_advantage", "normalize_observations", "normalize_rewards"),
+    *("normalize_advantage", "normalize_observations", "normalize_rewards", "distributed"),
     *("discount_gradient", "recompute_advantages", "trace", "use_masking", "use_sde"),
 )
+NAMES = {*_RULES, *_SWITCHES}
 
 
 def check_settings(model: Any) -> None:
@@ -78,7 +79,7 @@ def check_settings(model: Any) -> None:
         holds = kind is None or (isinstance(kind, type) and issubclass(kind, base))
         require(holds, name, f"a subclass of TorchRL's {base.__name__}", kind)
     # A file of another algorithm's brings settings that this one never reads.
-    taken = {"_stats_window_size", *_arguments(type(model))}.difference(model._unused_settings)
+    taken = {"_stats_window_size", *arguments_of(type(model))}.difference(model._unused_settings)
     for name in (*_RULES, *_SWITCHES):
         value = settings.get(name)
         if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
@@ -95,7 +96,7 @@ def check_settings(model: Any) -> None:
 def refuse_arguments(algorithm: type, names: Iterable[str]) -> None:
     """Raise for the first of `names`, if there are any."""
     for name in names:
-        known = _arguments(algorithm)
+        known = arguments_of(algorithm)
         hint = "".join(f" Did you mean {x!r}?" for x in get_close_matches(name, known - {name}, 1))
         raise UnknownSetting(
             f"{algorithm.__name__} got an unexpected keyword argument {name!r}.{hint}"
@@ -126,7 +127,8 @@ def require(holds: bool, name: str, expected: str, value: Any) -> None:
         raise BadSetting(f"`{name}` must be {expected}, got {value!r}.")
 
 
-def _arguments(algorithm: type) -> set[str]:
+def arguments_of(algorithm: type) -> set[str]:
+    """The names that its constructor or a base's takes."""
     return {name for base in algorithm.__mro__[:-1] for name in signature(base).parameters}
 
 

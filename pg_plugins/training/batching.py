@@ -55,7 +55,8 @@ class SplitBatch:
 
     def __init__(self, loss: Any, data: Arrays, rows: np.ndarray, size: int) -> None:
         self._keys, self._data, self._rows, self._size = loss.tensor_keys, data, rows, size
-        read = [key for key in (self._keys.advantage, self._keys.weight) if key in data]
+        keys = self._keys.advantage, self._keys.weight, self._keys.scaled_advantage
+        read = [key for key in keys if key in data]
         numbers = as_tensordict(read, [data[key][rows] for key in read])
         self._advantage = loss.scaled_advantage(numbers).numpy()
 
@@ -77,6 +78,13 @@ def padded(data: Arrays, rows: np.ndarray, size: int | None = None) -> Arrays:
 
 def take(data: Arrays, rows: np.ndarray) -> Arrays:
     return dict(zip(data, take_rows(data.values(), rows), strict=True))
+
+
+def end_to_end(batches: Sequence[Arrays]) -> tuple[Arrays, list[np.ndarray]]:
+    """The batches as one, and the rows that each has in it."""
+    ends = np.cumsum([len(next(iter(batch.values()))) for batch in batches])
+    data = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return data, np.split(np.arange(ends[-1]), ends[:-1])
 
 
 def _holds_images(rows: Any) -> bool:

@@ -11,8 +11,10 @@ from pg_plugins.functional.transfers import on_device
 from pg_plugins.optim import GradientStep
 from pg_plugins.optim.batches import Arrays
 from pg_plugins.optim.stats import Stats
-from pg_plugins.training.batching import SplitBatch, padded, piece_size, take
+from pg_plugins.ranks import ALONE, Ranks
+from pg_plugins.training.batching import SplitBatch, end_to_end, padded, piece_size, take
 from pg_plugins.training.rollout import STEP_INDEX, Rollout
+from pg_plugins.training.sharing import shared
 
 _MAX_UPLOAD_BYTES = 2**30  # A larger rollout goes to an accelerator one minibatch at a time.
 
@@ -39,7 +41,12 @@ class Learner:
         step: Holds the loss and the optimiser.
         is_row_wise: Tells whether a loss is a mean of terms that depend on one row each. If so, a
             large batch of images goes through it in pieces, which saves memory.
+
+    Attributes:
+        ranks: The processes that update together. Each adds its own rows to every minibatch.
     """
+
+    ranks: Ranks = ALONE
 
     def __init__(
         self, step: GradientStep, is_row_wise: Callable[[nn.Module], bool] = lambda loss: False
@@ -71,7 +78,7 @@ class Learner:
                 go on with, such as one with new advantages.
         """
         rollout, epochs = self._checked(rollout, n_epochs, batch_size), list[list[Stats]]()
-        too_far = False
+        too_far, gradients = False, self._gradients if self.ranks.size == 1 else self._over_ranks
         with self.step.updating(batch_size or rollout.size, may_stop=target_kl is not None):
             data = self._rows(rollout)
             gradient_of = self.step.over_rows(data)
@@ -80,7 +87,7 @@ class Learner:
                     data = self._rows(rollout := Rollout.of(renewed))
                     gradient_of = self.step.over_rows(data)
                 epochs.append([])
-                for stats in self._gradients(rollout, data, gradient_of, batch_size):
+                for stats in gradients(rollout, data, gradient_of, batch_size):
                     epochs[-1].append(stats)
                     if too_far := target_kl is not None and _kl_of(stats) > 1.5 * target_kl:
                         break
@@ -95,11 +102,37 @@ class Learner:
         batch_size: int | None,
     ) -> Iterator[Stats]:
         """Computes the gradient of each minibatch of one epoch, and yields its numbers."""
-        step = self.step
         if (batches := rollout.own_minibatches(batch_size)) is not None:
-            yield from map(step.gradient, batches)
-            return
+            return map(self.step.gradient, batches)
         rows = rollout.counted(rollout.shuffled_rows())
+        return self._in_order(rollout, data, gradient_of, batch_size, rows)
+
+    def _over_ranks(
+        self, rollout: Rollout, data: Arrays, _: Callable[..., Stats], batch_size: int | None
+    ) -> Iterator[Stats]:
+        """As `_gradients`. Each minibatch is joined to the one in its place on the other ranks."""
+        step, loss = self.step, self.step.loss_module
+        if (drawn := rollout.own_minibatches(batch_size)) is None:
+            rows = rollout.counted(rollout.shuffled_rows())
+            size = batch_size or len(rows) or 1
+            batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+            shares, data = shared(self.ranks, loss, data, batches)
+            own = self._in_order(rollout, data, step.over_rows(data), batch_size, rows)
+        else:
+            data, batches = end_to_end(list(drawn))
+            shares, data = shared(self.ranks, loss, data, batches)
+            own = (step.gradient(take(data, batch)) for batch in batches)
+        return (step.over_ranks(share, own) for share in shares)
+
+    def _in_order(
+        self,
+        rollout: Rollout,
+        data: Arrays,
+        gradient_of: Callable[..., Stats],
+        batch_size: int | None,
+        rows: np.ndarray,
+    ) -> Iterator[Stats]:
+        step = self.step
         size = batch_size or len(rows)
         is_large = piece_size(data.values(), size) is not None
         if batch_size is None and rollout.mask is None and rollout.is_private and not is_large:

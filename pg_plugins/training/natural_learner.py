@@ -7,11 +7,13 @@ import numpy as np
 from torch import nn
 
 from pg_plugins.optim import GradientStep, NaturalGradientStep
+from pg_plugins.optim.averaging import WHOLE
 from pg_plugins.optim.backup import Backup
 from pg_plugins.optim.batches import as_tensordict
 from pg_plugins.training.batching import take
 from pg_plugins.training.learner import Learner, Statistics
 from pg_plugins.training.rollout import Rollout
+from pg_plugins.training.sharing import shared
 
 
 class NaturalLearner(Learner):
@@ -68,8 +70,11 @@ class NaturalLearner(Learner):
         data, rows = rollout.masked_rows(), np.arange(rollout.size)
         if factor > 1:
             rows = np.random.permutation(rollout.size)[::factor]
-        if pieces := self._split(rollout, data, rollout.counted(rows)):
-            return self.actor_step.over_pieces(pieces)
+        counted, share = rollout.counted(rows), WHOLE
+        if self.ranks.size > 1:
+            (share,), data = shared(self.ranks, self.actor_step.loss_module, data, [counted])
+        if pieces := self._split(rollout, data, counted):
+            return self.actor_step.over_pieces(pieces, share)
         if factor > 1 or not rollout.is_private:  # Other code gets a copy, as it may write to it.
             data = take(data, rows)
-        return self.actor_step(as_tensordict(data, data.values()).to(self.step.device))
+        return self.actor_step(as_tensordict(data, data.values()).to(self.step.device), share)

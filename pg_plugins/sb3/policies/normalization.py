@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from pg_plugins.functional.transfers import has_float64, on_host
+from pg_plugins.ranks import ALONE, Moments, Ranks
 
 CLIP = 10.0
 EPSILON = 1e-8
@@ -43,18 +44,19 @@ class Standardizer(nn.Module):
         self.shift, self.scale = fn(self.shift), fn(self.scale)
         return self
 
-    def update(self, rows: np.ndarray | Tensor) -> None:
-        if not len(rows):  # Every env spent the rollout on its reset.
+    def update(self, rows: np.ndarray | Tensor, ranks: Ranks = ALONE) -> None:
+        if isinstance(rows, Tensor) and len(rows):
+            precise = rows.to(torch.float64 if has_float64(rows.device) else torch.float32)
+            var, mean = on_host(torch.var_mean(precise, 0, correction=0))
+            own = Moments(mean, var, len(rows))
+        else:
+            own = Moments.of(on_host(rows))
+        if not (seen := ranks.pooled(own)).n:  # Every env spent the rollout on its reset.
             return
         moments = RunningMeanStd()
         moments.mean, moments.var = self.mean.numpy(force=True), self.var.numpy(force=True)
         moments.count = self.count.item()
-        if isinstance(rows, Tensor):
-            precise = rows.to(torch.float64 if has_float64(rows.device) else torch.float32)
-            var, mean = on_host(torch.var_mean(precise, 0, correction=0))
-        else:
-            var, mean = rows.var(0, dtype=np.float64), rows.mean(0, dtype=np.float64)
-        moments.update_from_moments(mean, var, len(rows))
+        moments.update_from_moments(*seen)
         new = vars(moments) | {"shift": moments.mean, "scale": (moments.var + EPSILON) ** -0.5}
         for name, buffer in self.named_buffers():
             buffer.copy_(torch.as_tensor(new[name], dtype=buffer.dtype, device="cpu"))
@@ -83,11 +85,13 @@ class ObservationNormalizer(nn.Module):
                 observation = observation | {key: part(observation[key])}
         return observation
 
-    def update(self, observations: dict[Any, np.ndarray], mask: np.ndarray | None) -> None:
+    def update(
+        self, observations: dict[Any, np.ndarray], mask: np.ndarray | None, ranks: Ranks = ALONE
+    ) -> None:
         """`observations` has rows under the keys that a rollout gives them. `mask` picks some."""
         for key, part in zip(self._keys, self.parts, strict=True):
             rows = observations["observation" if key is None else ("observation", key)]
-            part.update(rows if mask is None else rows[mask.ravel()])  # type: ignore[operator]
+            part.update(rows if mask is None else rows[mask.ravel()], ranks)  # type: ignore[operator]
 
 
 class Normalized(BaseFeaturesExtractor):

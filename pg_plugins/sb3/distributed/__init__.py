@@ -1,0 +1,1 @@
+"""What a model does with `distributed=True`, apart from the update itself."""
