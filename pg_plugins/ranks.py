@@ -5,9 +5,9 @@ Every rank must make the same calls in the same order. A process that is alone s
 
 import atexit
 import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +53,12 @@ class Ranks:
     """
 
     def __init__(self, group: Any = None) -> None:
-        self._group, self.exchanges = group, 0
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank, self.size, self.exchanges = 0, 1, 0
+        self._group: Callable[[], Any] = lambda: None
+        if group is not None:
+            self.rank, self.size, self._store = group.rank(), group.size(), group.get_group_store()
+            # A destroyed group's threads end only once nothing refers to it.
+            self._group = weakref.ref(group)
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is true on any rank."""
@@ -67,7 +71,7 @@ class Ranks:
     def gather[T](self, value: T) -> list[T]:
         """Each rank's value, which is pickled, in the order of the ranks."""
         values = [value] * self.size
-        self._exchange(dist.all_gather_object, values, value, group=self._group)
+        self._exchange(dist.all_gather_object, values, value, group=self._group())
         return values
 
     def broadcast[T](self, value: T) -> T:
@@ -103,7 +107,7 @@ class Ranks:
 
     def sum_in_place(self, tensor: Tensor) -> None:
         """One all-reduce. A tensor on an accelerator goes through the default group."""
-        self._exchange(dist.all_reduce, tensor, group=self._group if tensor.is_cpu else None)
+        self._exchange(dist.all_reduce, tensor, group=self._group() if tensor.is_cpu else None)
 
     def pooled(self, moments: Moments) -> Moments:
         """The moments of all ranks' rows."""
@@ -113,18 +117,18 @@ class Ranks:
         """Overwrite the tensors with rank 0's, in one message."""
         tensors = [x.detach() for x in tensors if x.layout == torch.strided and x.numel()]
         message = torch.cat([x.cpu().contiguous().view(-1).view(torch.uint8) for x in tensors])
-        self._exchange(dist.broadcast, message, 0, group=self._group)
+        self._exchange(dist.broadcast, message, 0, group=self._group())
         if self.rank:
             for x, part in zip(tensors, message.split([x.nbytes for x in tensors]), strict=True):
                 x.copy_(part.clone().view(x.dtype).view(x.shape))
 
     def announce(self, event: str) -> None:
         """Let any rank's :meth:`wait_for` return. No rank has to be waiting."""
-        self._group.get_group_store().set(event, "")
+        self._store.set(event, "")
 
     def wait_for(self, event: str, seconds: float) -> None:
         """Wait until some rank has announced the event."""
-        self._group.get_group_store().wait([event], timedelta(seconds=seconds))
+        self._store.wait([event], timedelta(seconds=seconds))
 
     def _exchange(self, collective: Callable[..., Any], *arguments: Any, group: Any) -> None:
         if self.size == 1:
@@ -138,6 +142,7 @@ class Ranks:
 
 
 ALONE = Ranks()
+_JOINED = weakref.WeakKeyDictionary[Any, Ranks]()  # by default group
 
 
 def is_launched() -> bool:
@@ -157,7 +162,15 @@ def join() -> Ranks:
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(_leave)
-    return _ranks_of(dist.group.WORLD)
+    if (world := dist.group.WORLD) not in _JOINED:
+        has_host = "cpu" in dist.get_backend_config()  # NCCL cannot send what is on the host.
+        _JOINED[world] = Ranks(world if has_host else dist.new_group(backend="gloo"))
+    return _JOINED[world]
+
+
+def own_rank() -> int:
+    """This process's rank, or 0 if it has none. Unlike :func:`join`, this waits for nobody."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
 
 def local_device(device: torch.device) -> torch.device:
@@ -165,12 +178,6 @@ def local_device(device: torch.device) -> torch.device:
     if device == torch.device("cuda") and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     return device
-
-
-@cache
-def _ranks_of(world: Any) -> Ranks:
-    # NCCL cannot send what is on the host.
-    return Ranks(world if "cpu" in dist.get_backend_config() else dist.new_group(backend="gloo"))
 
 
 def _leave() -> None:

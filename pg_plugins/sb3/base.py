@@ -31,7 +31,7 @@ from pg_plugins.estimators import GAE
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.objectives import PolicyGradientLoss
 from pg_plugins.optim import GradientStep
-from pg_plugins.ranks import ALONE, is_launched, join, local_device
+from pg_plugins.ranks import ALONE, is_launched, join, local_device, own_rank
 from pg_plugins.sb3 import checkpoints, modules
 from pg_plugins.sb3.advantages import Advantages
 from pg_plugins.sb3.critic_rate import add_critic_group, set_critic_rate
@@ -261,7 +261,7 @@ class Algorithm(OnPolicyAlgorithm):
         if _init_setup_model:
             self._setup_model()
             self._group_parameters()
-            if team := self._current_team():
+            if team := self._join_team():
                 team.meet(self)
 
     # What makes an algorithm the one that it is.
@@ -426,20 +426,19 @@ class Algorithm(OnPolicyAlgorithm):
 
         Of a distributed model's ranks, only rank 0 writes to a path. None waits for another.
         """
-        ranks = join() if self.distributed and output.is_path(path) and is_launched() else ALONE
-        if ranks.rank == 0:
-            self._write(path, exclude, include)
-        if ranks.size > 1 and not self._learn_call:
-            output.note_save(ranks, path)
+        is_shared = self.distributed and output.is_path(path)
+        if not (is_shared and (self._ranks.rank or own_rank())):
+            checkpoints.save(self, path, self._to_save(exclude, include), self._own_features())
+        if is_shared and self._team and not self._learn_call:
+            output.note_save(self._ranks, path)
 
-    def _write(
-        self, path: Any, exclude: Iterable[str] | None, include: Iterable[str] | None
-    ) -> None:
+    def _to_save(
+        self, exclude: Iterable[str] | None, include: Iterable[str] | None
+    ) -> dict[str, Any]:
         left_out = {*(exclude or ()), *self._excluded_save_params()}.difference(include or ())
         every = vars(self) | self._advantage_stage.to_save()
         every["_generator_states"] = self._own_generators.to_save()
-        attributes = {name: value for name, value in every.items() if name not in left_out}
-        checkpoints.save(self, path, attributes, self._own_features())
+        return {name: value for name, value in every.items() if name not in left_out}
 
     @classmethod
     def load(
@@ -469,7 +468,9 @@ class Algorithm(OnPolicyAlgorithm):
             force_reset=force_reset,
         )
         model = checkpoints.load(cls, sb3_load, path, custom_objects, trust, env, kwargs)
-        model.distributed = is_joint or (model.distributed and is_launched())
+        model.distributed = model.distributed and is_launched()
+        if is_joint:
+            model._join_team()
         return model
 
     def set_parameters(
@@ -578,7 +579,7 @@ class Algorithm(OnPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is not None:  # A subclass may have a `collect_rollouts` of its own.
             quicken_step(self.env, self.trace)
-        if (team := self._current_team()) and self.env is not None:
+        if (team := self._join_team()) and self.env is not None:
             team.start(self, total_timesteps=total_timesteps, reset=reset_num_timesteps)
         resets = reset_num_timesteps or self._last_obs is None
         result = super()._setup_learn(
@@ -593,7 +594,7 @@ class Algorithm(OnPolicyAlgorithm):
             callback, progress_bar = output.callback_for(self._ranks, callback, progress_bar), False
         return super()._init_callback(callback, progress_bar)
 
-    def _current_team(self) -> Team | None:
+    def _join_team(self) -> Team | None:
         self._ranks = ranks = join() if self.distributed else ALONE
         if not (self._team and self._team.ranks is ranks):
             self._team = Team(ranks) if ranks.size > 1 else None

@@ -32,6 +32,9 @@ class Statistics(dict[str, float]):
         history = [stats for epoch in epochs for stats in epoch]
         for name in history[0] if history else ():
             self[name] = sum([stats[name] for stats in history]) / len(history)
+        if stopped_early:  # The last gradient was not applied, and may not have been computed.
+            norms = [stats["grad_norm"] for stats in history[:-1]]
+            self["grad_norm"] = sum(norms) / max(len(norms), 1)
 
 
 class Learner:

@@ -26,7 +26,9 @@ def compare(name, steps=48, **settings):
     assert (weights(ours) - start).abs().max() > 2e-4
     assert_same_weights(ours, theirs, atol=1e-5)
     assert ours._n_updates == theirs._n_updates
-    assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, 1e-3, 1e-4)
+    logs = dict(ours.logger.name_to_value)
+    assert logs.pop("train/grad_norm") > 0  # which SB3 does not log
+    assert logs == pytest.approx(theirs.logger.name_to_value, 1e-3, 1e-4)
     return ours, theirs
 
 

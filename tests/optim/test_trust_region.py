@@ -149,7 +149,7 @@ def test_a_failed_search_rolls_back():
     stats = TrustRegionStep(TRPOLoss(actor), cg_damping=0, shrinking_factor=0.99, max_tries=3)(
         batch
     )
-    assert stats == pytest.approx({"objective": 1, "kl": 0, "stepped": 0})
+    assert [stats[name] for name in ("objective", "kl", "stepped")] == pytest.approx([1, 0, 0])
     assert torch.equal(weights(actor), before)
 
 
