@@ -76,7 +76,9 @@ class Ranks:
 
     def broadcast[T](self, value: T) -> T:
         """Rank 0's value, which is pickled."""
-        return self.gather(None if self.rank else value)[0]  # type: ignore[return-value]
+        values = [value]
+        self._exchange(dist.broadcast_object_list, values, 0, group=self._group())
+        return values[0]
 
     def on_first[T](self, function: Callable[[], T]) -> T:
         """Call the function on rank 0 alone. Every rank gets its result, or raises an error."""
@@ -85,7 +87,8 @@ class Ranks:
             value = None if self.rank else function()
         except Exception as caught:
             error = caught
-        return self.gather_or_raise(value, error)[0]  # type: ignore[return-value]
+        self.gather_or_raise(None, error)
+        return self.broadcast(value)  # type: ignore[return-value]
 
     def gather_or_raise[T](self, value: T, error: Exception | None) -> list[T]:
         """As :meth:`gather`, but if any rank has an error, every rank raises one."""

@@ -16,6 +16,7 @@ from pg_plugins import A2C, NPG, PPO, REINFORCE, TRPO, ActorCritic, MaskablePPO,
 from pg_plugins.objectives import PolicyLoss
 from pg_plugins.sb3.base import Algorithm
 from pg_plugins.sb3.rollouts.buffer import BufferRollout
+from pg_plugins.training import batching
 
 
 class SquashedLoss(PolicyLoss):
@@ -50,6 +51,10 @@ def cart_poles(count, **options):
     return make_vec_env("CartPole-v1", count, **options)
 
 
+def as_image(env):
+    return gym.wrappers.ReshapeObservation(env, (1, 2, 2))
+
+
 def next_step(count):
     return gym.make_vec("CartPole-v1", count, "sync")
 
@@ -59,6 +64,7 @@ BATCHES = STEPS | {"batch_size": 16}
 EPOCHS = BATCHES | {"n_epochs": 2}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 TRACED = {"trace": True}
+PIECES = TRACED | {"env": partial(cart_poles, wrapper_class=as_image)}
 EPISODES = {"n_episodes": 2, "learning_rate": 0.3}
 CASES = {
     "PPO": (PPO, EPOCHS | NORMALIZED | TRACED | {"ent_coef": 0.1, "discount_gradient": True}),
@@ -67,12 +73,13 @@ CASES = {
     "PPO that recomputes": (PPO, EPOCHS | {"recompute_advantages": True}),
     "PPO with an own buffer": (PPO, EPOCHS | {"rollout_buffer_class": OrderedBuffer}),
     "PPO with reset steps": (PPO, EPOCHS | NORMALIZED | {"batch_size": None, "env": next_step}),
+    "PPO in pieces": (PPO, EPOCHS | PIECES),
     "MaskablePPO": (MaskablePPO, EPOCHS | {"env": partial(cart_poles, wrapper_class=Masked)}),
     "RecurrentPPO": (RecurrentPPO, EPOCHS),
     "A2C": (A2C, STEPS),
     "ActorCritic": (ActorCritic, STEPS),
     "TRPO": (TRPO, BATCHES | TRACED | {"n_critic_updates": 2, "target_kl": 0.3}),
-    "NPG": (NPG, BATCHES | {"n_critic_updates": 2}),
+    "NPG in pieces": (NPG, BATCHES | PIECES | {"n_critic_updates": 2}),
     "REINFORCE": (REINFORCE, EPISODES),
     "REINFORCE with a mean": (REINFORCE, EPISODES | {"baseline": "mean"}),
     "REINFORCE with the optimal baseline": (REINFORCE, EPISODES | {"baseline": "optimal"}),
@@ -96,7 +103,10 @@ def trained(kind, n_envs, env=cart_poles, **settings):
     policy = "MlpLstmPolicy" if kind is RecurrentPPO else "MlpPolicy"
     model = kind(policy, env(n_envs), seed=3, policy_kwargs=arch, **settings)
     model.policy.action_dist.sample, before = model.policy.action_dist.mode, weights(model)
-    with mock.patch.object(BufferRollout, "shuffled_rows", in_order):
+    with (
+        mock.patch.object(BufferRollout, "shuffled_rows", in_order),
+        mock.patch.multiple(batching, WHOLE_BYTES=0, PIECE_BYTES=6 * 16),  # six tiny images
+    ):
         model.learn(1 if kind is REINFORCE else 80, log_interval=None)
     return {
         "change": weights(model) - before,
@@ -104,6 +114,7 @@ def trained(kind, n_envs, env=cart_poles, **settings):
         "steps": model.num_timesteps,
         "episodes": sorted(episode["l"] for episode in model.ep_info_buffer),
         "path": model.fast_path,
+        "may_split": model._rollout.is_private,
     }
 
 

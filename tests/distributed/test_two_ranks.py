@@ -65,6 +65,7 @@ def test_two_ranks_make_the_update_of_one_process(pair, case):
     assert {"train/grad_norm", "train/entropy_loss"} <= first["logs"].keys()
     assert first["episodes"] == second["episodes"] == alone["episodes"] != []
     assert first["steps"] == second["steps"]
+    assert first["may_split"] or "pieces" not in case
     if not case.startswith("REINFORCE"):  # whose envs idle for as long as their own rank plays
         assert first["steps"] == alone["steps"]
 
@@ -188,7 +189,7 @@ def test_distributed_needs_torchrun(pair):
 def test_the_documented_script_runs_and_resumes_under_torchrun(pair, tmp_path):
     (tmp_path / "model.zip").write_bytes((pair.folder / "model.zip").read_bytes())
     script = (ROOT / "docs/more-machines.md").read_text().split("```py\n")[2].split("```")[0]
-    (tmp_path / "train.py").write_text(script.replace("1_000_000", "100"))
+    (tmp_path / "train.py").write_text(script.replace("1_000_000", "100").replace("100_000", "1"))
     run = python("-m", "tests.distributed.torchrun", "--nproc-per-node=2", "train.py", cwd=tmp_path)
     assert "Warning" not in run.stderr
     assert PPO.load(tmp_path / "model").num_timesteps == 32 + 2 * 8 * 8

@@ -24,8 +24,8 @@ def of_model(model: Any) -> dict[str, Any]:
     policy, optimizer = model.policy, model.policy.optimizer
     parts = {"algorithm": model, "loss": model.loss_module, "estimator": model.advantage_module}
     normalizer = model.get_vec_normalize_env()
-    facts = {name: type(part).__name__ for name, part in (parts | {"optimiser": optimizer}).items()}
-    facts |= _plain(own) | of_settings(model)
+    kinds = {name: type(x).__name__ for name, x in (parts | {"optimiser": optimizer}).items()}
+    facts: dict[str, Any] = kinds | _plain(own) | of_settings(model)
     for name in ("policy_kwargs", "loss_kwargs", "advantage_kwargs"):
         facts[name] = _plain(own[name])
     facts["optimiser's settings"] = _plain(optimizer.defaults | {"lr": None})

@@ -41,10 +41,11 @@ class Team:
         self.copy_weights(model)
         optimizer, moments = model.policy.optimizer, model._advantage_stage.reward_moments
         counters = {name: getattr(model, name) for name in _COUNTERS}
-        state = _on_cpu(optimizer.state_dict())
-        state, counters, moments = ranks.broadcast((state, counters, vars(moments)))
+        own = _on_cpu(optimizer.state_dict())
+        state, counters, moments = ranks.broadcast((own, counters, vars(moments)))
         if ranks.rank:
-            optimizer.load_state_dict(state)
+            if not _is_same(own, state):  # Loading would cost a new trace of its step.
+                optimizer.load_state_dict(state)
             vars(model).update(counters, verbose=0)
             vars(model._advantage_stage.reward_moments).update(moments)
             model.set_logger(Logger(None, []))
@@ -123,6 +124,14 @@ def _on_cpu(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _on_cpu(value) for key, value in state.items()}
     return state.cpu() if isinstance(state, torch.Tensor) else state
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first, second)
+    return repr(first) == repr(second)
 
 
 def _bypassed(method: str) -> BadSetting:
