@@ -663,7 +663,7 @@ class Algorithm(OnPolicyAlgorithm):
         """This process's rollout, or None if its callback says to stop."""
         with self._own_generators.saving_from_here() if self.use_sde else nullcontext():
             if self.use_sde:
-                collector.calls.reset_noise(variables["env"].num_envs)
+                collector.calls.reset_noise(collector.buffer.n_envs)
             callback.on_rollout_start()
         try:
             if not self._take_steps(collector, callback, variables):
