@@ -46,6 +46,8 @@ class GradientStep:
         held: A list to which parameters can be added that this step must not move.
     """
 
+    _mean: GradientMean | None  # is made at first use, as only a run with several ranks needs it
+
     def __init__(
         self,
         loss_module: nn.Module,
@@ -194,7 +196,7 @@ class GradientStep:
         self._parameters, self._laid_out = parameters, _layout(parameters)
         self._gradient = FlatGradient(parameters)
         self._vector = self._gradient.vector
-        self._mean: GradientMean | None = None
+        self._mean = None
         self._unread = StatsQueue() if self.trace and not self._vector.is_cpu else None
         self._stepper = TracedOptimizer(self.optimizer, self._gradient)
         self._shown = ShownGradient(parameters, self._vector)
