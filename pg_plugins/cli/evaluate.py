@@ -1,7 +1,6 @@
 """Score a saved model, and record a video of it if asked."""
 
 import argparse
-import re
 
 from pg_plugins.cli.options import add_settings_options, overrides, path
 from pg_plugins.runs.folder import model_at, settings_beside
@@ -13,7 +12,6 @@ from pg_plugins.runs.settings import (
 )
 
 _CHANGEABLE = ("algo", "env", "env_kwargs", "device")
-_PYTHON_ADVICE = r"Give `load` a replacement .* trust=True"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,18 +44,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     from pg_plugins.runs.evaluation import evaluate
 
-    try:
-        score = evaluate(
-            model,
-            settings,
-            episodes=episodes,
-            seed=seed,
-            deterministic=not arguments.stochastic,
-            video=arguments.video,
-            trust=arguments.trust,
-        )
-    except ValueError as error:
-        raise ValueError(re.sub(_PYTHON_ADVICE, "Pass --trust", str(error))) from error
+    score = evaluate(
+        model,
+        settings,
+        episodes=episodes,
+        seed=seed,
+        deterministic=not arguments.stochastic,
+        video=arguments.video,
+        trust=arguments.trust,
+    )
     print(score)
     if arguments.video:
         print(f"  video     {arguments.video}")

@@ -19,7 +19,7 @@ from pg_plugins.runs.settings import (
 if TYPE_CHECKING:
     from pg_plugins.runs.request import Request
 
-_COUNTS = {"seeds": (1, 10**4), "workers": (1, 10**4)}
+_COUNTS = {"seeds": (1, 10**4), "workers": (1, 10**4), "env_workers": (1, 10**4)}
 # What a model's weights and statistics depend on, and any algorithm takes.
 _NETWORK_KEYS = (
     *("policy_kwargs", "use_sde", "variance", "distribution", "use_masking"),
@@ -57,29 +57,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["tensorboard", "mlflow", "wandb"],
         help="send the settings, curves and result there; repeat for more",
     )
+    add("--env-workers", metavar="N", help="cores for the envs (default: more if safe and quicker)")
     add("--no-eval", action="store_true", help="do not evaluate on the way, or keep a best model")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    changes = overrides(arguments, "algo", "env", "steps", "seed")
+    changes = overrides(arguments, "algo", "env", "steps", "seed", "env_workers")
     model = arguments.origin and model_at(arguments.origin)
     if model and not arguments.config and (config := settings_beside(model)):
         given = _inherited(config, changes)
     else:
         given = read_data(arguments.config, changes)
+    # These two say how to run and not what, so they are not saved and may change at a resume.
+    is_distributed, env_workers = given.pop("distributed", False), given.pop("env_workers", None)
+    if env_workers is not None:
+        env_workers = whole_number("env_workers", env_workers, _COUNTS)
     settings, preset = Settings.from_data(given), None
     seeds, workers = _seeds(arguments, settings)
 
     from pg_plugins.presets.api import with_preset
+    from pg_plugins.ranks import join
     from pg_plugins.runs.origin import Origin
     from pg_plugins.runs.request import Preset, Request
 
+    if is_distributed:
+        join()
     if not (arguments.config or arguments.no_preset or model):
         settings, match = with_preset(given)
         advice = " (--no-preset turns it off)" if match.name else ""
         preset = Preset(Settings.from_data(given).only(given), match.note + advice)
     origin = Origin(model, arguments.trust) if model else None
-    request = Request(settings, preset, origin, tuple(arguments.track), not arguments.no_eval)
+    track, evaluates = tuple(arguments.track), not arguments.no_eval
+    request = Request(settings, preset, origin, track, evaluates, env_workers)
     if seeds:
         _train_seeds(request, arguments.out, seeds, workers)
     else:
@@ -116,7 +125,8 @@ def _seeds(arguments: argparse.Namespace, settings: Settings) -> tuple[range, in
 def _train_one(request: Request, out: Path | None) -> None:
     from pg_plugins.runs.training import train
 
-    outcome = train(request, out)
+    if (outcome := train(request, out)) is None:
+        return
     print(outcome.score)
     if outcome.best_score:
         print(f"Best model, from step {outcome.best_steps:,}: {str(outcome.best_score).lower()}")

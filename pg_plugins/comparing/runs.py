@@ -75,15 +75,14 @@ def _read(model: Path, is_named: bool) -> Run:
     for key in ("algo", "env"):
         if not isinstance(settings.get(key), str):
             raise ValueError(f"{folder.settings} names no {key}")
-    if (origin := folder.path / "origin.yaml").exists():
-        settings["from"] = read_config(origin).get("model")
+    if folder.origin.exists():
+        settings["from"] = read_config(folder.origin).get("model")
     seed = settings.pop("seed", None)
     score = _saved_score(folder, settings.get("steps")) if model == folder.model else None
     if score is None and is_named:
         score = evaluate(model, read_settings(folder.settings, [("device", "cpu")])).mean_return
-    evaluations = folder.path / "evaluations.csv"
     curves = {
-        EVALUATION: read_curve(evaluations, ("steps", "seconds", "mean_return")),
+        EVALUATION: read_curve(folder.evaluations, ("steps", "seconds", "mean_return")),
         TRAINING: read_curve(folder.log, (STEPS, "time/time_elapsed", RETURN)),
     }
     curves = {kind: rows[np.isfinite(rows[:, 2])] for kind, rows in curves.items()}

@@ -25,6 +25,7 @@ from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.settings import Settings
 from pg_plugins.runs.wrappers import Listed, listed
 from pg_plugins.sb3.envs.adapting import as_vec_env, is_single, side_by_side
+from pg_plugins.sb3.envs.parallel import ParallelVecEnv
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 from pg_plugins.sb3.envs.structure import leaves
 
@@ -45,6 +46,7 @@ def make_envs(
     *,
     training: bool = True,
     folder: Path | None = None,
+    workers: int = 1,
     **env_kwargs: Any,
 ) -> VecEnv:
     """`count` envs, or `n_envs`, in all their wrappers. Infos have whole episodes' true scores.
@@ -52,7 +54,8 @@ def make_envs(
     Unless they are for `training`, their episodes are sure to end. Wrappers that write files do
     so in `folder`, and are left out if there is none.
     """
-    return EnvMaker(settings, training, folder, kwargs=env_kwargs).envs(count or settings.n_envs)
+    maker = EnvMaker(settings, training, folder, kwargs=env_kwargs)
+    return maker.envs(count or settings.n_envs, workers=workers)
 
 
 @dataclass
@@ -85,9 +88,14 @@ class EnvMaker:
                 raise
             return env
 
-    def envs(self, count: int, outermost: Callable[[gym.Env], gym.Env] = scored) -> VecEnv:
+    def envs(
+        self, count: int, outermost: Callable[[gym.Env], gym.Env] = scored, workers: int = 1
+    ) -> VecEnv:
+        envs: VecEnv
         makers = [partial(self.env, index) for index in range(count)]
-        if is_single(first := makers[0]()):
+        if workers > 1:
+            envs = ParallelVecEnv([lambda make=make: outermost(make()) for make in makers], workers)  # type: ignore[misc]
+        elif is_single(first := makers[0]()):
             singles = [first, *(make() for make in makers[1:])]
             envs = side_by_side([outermost(env) for env in singles])
         else:

@@ -6,6 +6,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from pg_plugins.ranks import Ranks
 from pg_plugins.runs.envs import seed_envs
 from pg_plugins.runs.interrupts import StopRequest
 from pg_plugins.runs.models import build_model, load_model, make_callbacks
@@ -15,16 +16,16 @@ from pg_plugins.sb3.envs.seeds import fitting_seed
 
 
 def starting_model(
-    settings: Settings, env: VecEnv, checkpoint: Path | None, origin: Origin | None
+    settings: Settings, env: VecEnv, checkpoint: Path | None, origin: Origin | None, ranks: Ranks
 ) -> OnPolicyAlgorithm:
     """The model in `checkpoint`, or else a new one, with the weights of any `origin`."""
-    seed = settings.seed or 0
+    seed, more = settings.seed or 0, {"distributed": True} if ranks.size > 1 else {}
     if checkpoint:
-        model = load_model(checkpoint, settings, env)
+        model = load_model(checkpoint, settings, env, **more)
         # The envs start afresh; with the run's own seed they would replay its first episodes.
         env.seed(fitting_seed(seed + model.num_timesteps, env.num_envs))
         return model
-    model = build_model(settings, env)
+    model = build_model(settings, env, **more)
     if origin:
         origin.copy_into(model, settings)
     seed_envs(env, seed)

@@ -19,6 +19,7 @@ from pg_plugins.runs.settings import ALGORITHMS, RUN_KEYS, Settings, spelling_hi
 from pg_plugins.runs.wrappers import listed
 from pg_plugins.runs.yaml_data import unquoted
 
+_PYTHON_ADVICE = r"Give `load` a replacement .* trust=True"
 _NOT_IMPORTED = r"needs (\S+)\.([^\s.]+), which this program has not defined or imported"
 
 
@@ -44,10 +45,10 @@ def completed(settings: Settings, observation_space: spaces.Space) -> Settings:
     )
 
 
-def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
+def build_model(settings: Settings, env: VecEnv, **more: Any) -> OnPolicyAlgorithm:
     """A new model. Any problem with the settings raises ValueError."""
     algorithm = algorithm_class(settings)
-    arguments = constructor_arguments(settings)
+    arguments = constructor_arguments(settings) | more
     policy: Any = _policy_for(settings, env.observation_space)
     if "." in policy:
         policy = named_class("policy", policy)
@@ -60,16 +61,16 @@ def build_model(settings: Settings, env: VecEnv) -> OnPolicyAlgorithm:
 
 
 def load_model(
-    path: Path, settings: Settings, env: VecEnv | None, trust: bool = False
+    path: Path, settings: Settings, env: VecEnv | None, trust: bool = False, **more: Any
 ) -> OnPolicyAlgorithm:
     device = settings.arguments.get("device", "auto")
     try:
-        return algorithm_class(settings).load(path, env, device, trust=trust)
+        return algorithm_class(settings).load(path, env, device, trust=trust, **more)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"Cannot load {path}: {error}") from error
     except ValueError as error:
         if not (missing := re.search(_NOT_IMPORTED, str(error))):
-            raise
+            raise ValueError(re.sub(_PYTHON_ADVICE, "Pass --trust", str(error))) from error
         module, name = missing.groups()
         source = "with the script that defines it" if module == "__main__" else module
         raise ValueError(
@@ -107,7 +108,7 @@ def default_arguments(cls: Any, inherited: bool = True) -> dict[str, Any]:
     A constructor of the user's that has `**kwargs` is taken to offer its parent's, if `inherited`.
     """
     defaults: dict[str, Any] = {}
-    left_out, takes_all = (*RUN_KEYS, *getattr(cls, "_unused_settings", ())), True
+    left_out, takes_all = (*RUN_KEYS, "distributed", *getattr(cls, "_unused_settings", ())), True
     for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
         parameters = inspect.signature(base.__init__, annotation_format=Format.STRING).parameters
         for name, parameter in parameters.items():

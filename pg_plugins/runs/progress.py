@@ -12,11 +12,12 @@ from tqdm import tqdm
 Progress = Callable[[int, Any], None]
 
 
-def steps_at_end(model: Any, steps: int) -> int:
+def steps_at_end(model: Any, steps: int, ranks: int) -> int:
     """Where a run to `steps` ends, since it finishes its last rollout."""
     left = max(steps - model.num_timesteps, 0)
     # A rollout of whole episodes has no fixed size.
-    size = 1 if "n_steps" in model._unused_settings else model.n_steps * model.n_envs
+    envs = model.n_envs * ranks
+    size = 1 if "n_steps" in model._unused_settings else model.n_steps * envs
     return model.num_timesteps + math.ceil(left / size) * size
 
 

@@ -39,6 +39,7 @@ class Request:
     origin: Origin | None = None
     track: tuple[str, ...] = ()
     evaluates: bool = True
+    env_workers: int | None = None
 
     @property
     def goal(self) -> float | None:

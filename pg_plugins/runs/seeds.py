@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pg_plugins.ranks import is_launched
 from pg_plugins.runs import tracking
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import Interrupted, deferred_signals
@@ -26,6 +27,10 @@ def train_seeds(
     request: Request, out: Path, seeds: Sequence[int], worker_count: int
 ) -> dict[int, list[str] | Exception]:
     """Finish every seed. Returns each one's diagnosis, or the error that stopped it alone."""
+    if is_launched():
+        raise ValueError("--seeds starts its own processes, so it cannot run under torchrun")
+    if worker_count > 1:  # The seeds have the cores.
+        request = replace(request, env_workers=request.env_workers or 1)
     if RunFolder(out).settings.exists():
         raise ValueError(f"{out} holds a single run. Choose another folder with --out")
     with closing(Workers(worker_count)) as workers, TemporaryDirectory() as scratch:
@@ -117,7 +122,8 @@ def _train_one(
             stop.signal_number = stop.signal_number or int(shared[-1])
 
         try:
-            return train(_with_seed(request, seed), folder.path, progress).diagnosis
+            outcome = train(_with_seed(request, seed), folder.path, progress)
+            return outcome.diagnosis if outcome else []
         except Interrupted as interrupted:
             return interrupted.signal_number
 

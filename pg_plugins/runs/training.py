@@ -8,18 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from stable_baselines3.common.vec_env import VecEnv
+
 from pg_plugins.functional.errors import NotFinite
+from pg_plugins.ranks import ALONE, Ranks, is_launched, join
 from pg_plugins.runs import tracking
 from pg_plugins.runs.best import Evaluations
 from pg_plugins.runs.callback import RunCallback
 from pg_plugins.runs.curve import draw_curve
 from pg_plugins.runs.diagnosis import diagnose
+from pg_plugins.runs.env_workers import safe_workers, suggest_workers
 from pg_plugins.runs.envs import make_envs
 from pg_plugins.runs.evaluation import Score, evaluate
 from pg_plugins.runs.files import write_file
 from pg_plugins.runs.folder import RunFolder
 from pg_plugins.runs.interrupts import Interrupted, StopRequest, deferred_signals
-from pg_plugins.runs.learning import learn, starting_model
+from pg_plugins.runs.learning import StopCallback, learn, starting_model
 from pg_plugins.runs.log import RETURN, RunLog
 from pg_plugins.runs.progress import Progress, progress_bar, steps_at_end
 from pg_plugins.runs.request import Claim, Request
@@ -41,25 +45,61 @@ class Outcome:
         return data
 
 
-def train(request: Request, out: Path | None = None, progress: Progress | None = None) -> Outcome:
+def train(
+    request: Request, out: Path | None = None, progress: Progress | None = None
+) -> Outcome | None:
     """Train in `out`, resuming or extending the run there, and score its models.
 
-    If `progress` is given, it takes the place of the progress bar and of the notes.
+    If `progress` is given, it takes the place of the progress bar and of the notes. Under torchrun,
+    rank 0 does all this. The other ranks only learn, and return None.
     """
-    tracking.prepare(request.track)
-    with request.claimed(out) as claim, ExitStack() as stack:
+    ranks = join() if is_launched() else ALONE
+    if ranks.rank:
+        return _follow(request, ranks)
+    with ExitStack() as stack:
+        try:
+            tracking.prepare(request.track)
+            claim = stack.enter_context(request.claimed(out))
+        except Exception:
+            ranks.broadcast(None)
+            raise
         folder, settings = claim.folder, claim.settings
         checkpoint = folder.model if folder.model.exists() else None
-        with closing(make_envs(settings, folder=folder.path)) as env:
-            model = starting_model(settings, env, checkpoint, claim.origin)
+        ranks.broadcast((settings, checkpoint))
+        with closing(_training_envs(request, settings, folder.path, ranks)) as env:
+            model = starting_model(settings, env, checkpoint, claim.origin, ranks)
             if progress is None and (note := claim.note(model.num_timesteps)):
                 print(note, file=sys.stderr)
             records = stack.enter_context(_Records(claim, model).opened())
-            with deferred_signals() as stop, records.callback(stop, progress) as callback:
+            with deferred_signals() as stop, records.callback(stop, progress, ranks) as callback:
                 learn(model, settings, callback, folder.path)
-        if stop.signal_number:
-            raise Interrupted(_what_is_kept(folder, model.num_timesteps), stop.signal_number)
+                signal_number = max(ranks.gather(stop.signal_number))
+        if signal_number := signal_number or stop.signal_number:
+            raise Interrupted(_what_is_kept(folder, model.num_timesteps), signal_number)
         return records.finish()
+
+
+def _follow(request: Request, ranks: Ranks) -> None:
+    """The part of a rank other than the first, from which it gets the settings and the weights."""
+    start: Any = ranks.broadcast(None)
+    if start is None:
+        raise ValueError("rank 0 could not start the run")
+    settings, checkpoint = start
+    with closing(_training_envs(request, settings, None, ranks)) as env:
+        model = starting_model(settings, env, checkpoint, None, ranks)
+        with deferred_signals() as stop:
+            learn(model, settings, StopCallback(stop), None)
+            ranks.gather(stop.signal_number)
+
+
+def _training_envs(
+    request: Request, settings: Settings, folder: Path | None, ranks: Ranks
+) -> VecEnv:
+    workers = request.env_workers or (safe_workers(settings) if ranks.size == 1 else 1)
+    envs = make_envs(settings, folder=folder, workers=workers or 1)
+    if workers is None:
+        suggest_workers(envs)
+    return envs
 
 
 class _Records:
@@ -95,9 +135,11 @@ class _Records:
                 raise
 
     @contextmanager
-    def callback(self, stop: StopRequest, progress: Progress | None) -> Iterator[RunCallback]:
+    def callback(
+        self, stop: StopRequest, progress: Progress | None, ranks: Ranks
+    ) -> Iterator[RunCallback]:
         total, record_start = self._settings.steps, partial(self._claim.record, self._start)
-        end = steps_at_end(self._model, total)
+        end = steps_at_end(self._model, total, ranks.size)
         bar = nullcontext(progress) if progress else progress_bar(self._title, self._start, end)
         with bar as show:
             records = self._log, self._evaluations, self._trackers
