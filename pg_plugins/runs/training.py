@@ -27,6 +27,7 @@ from pg_plugins.runs.learning import StopCallback, learn, starting_model
 from pg_plugins.runs.log import RETURN, RunLog
 from pg_plugins.runs.progress import Progress, progress_bar, steps_at_end
 from pg_plugins.runs.request import Claim, Request
+from pg_plugins.runs.settings import Settings
 
 
 @dataclass(frozen=True)
