@@ -54,7 +54,8 @@ class Advantages:
         return {name: vars(self)[name] for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_estimation": None, "_ranks": ALONE}  # These cannot be copied.
+        # Neither traces nor a process group can be copied.
+        return {k: x for k, x in vars(self).items() if k not in ("_estimation", "_ranks")}
 
     @property
     def reward_moments(self) -> RunningMeanStd:
