@@ -21,6 +21,13 @@ from tests.sb3.contract.twins import (
 )
 
 
+def extra_keys(cls):
+    """What we log and the stock class does not."""
+    if cls is TRPO:
+        return ["train/grad_norm", "train/entropy_loss"]
+    return ["train/grad_norm"] if cls in (PPO, A2C) else []
+
+
 class Rows(KVWriter):
     def __init__(self):
         self.values, self.excluded = [], []
@@ -35,6 +42,9 @@ def logged(model):
     rows = Rows()
     model.set_logger(Logger(None, [rows]))
     model.learn(3 * ROLLOUT, log_interval=1)
+    for row in (*rows.values[1:], *rows.excluded[1:]):  # The first is from before any update.
+        for key in extra_keys(type(model)):
+            del row[key]
     return rows
 
 
@@ -62,7 +72,7 @@ def test_tensorboard(ours, theirs, tmp_path):
         model.logger.close()
         events = EventAccumulator(str(tmp_path / f"{cls.__name__}_{number}")).Reload()
         steps.append({t: [e.step for e in events.Scalars(t)] for t in events.Tags()["scalars"]})
-    assert steps[0] == steps[1]
+    assert steps[0] == steps[1] | {key: [2 * ROLLOUT] for key in extra_keys(ours)}
     assert steps[0]["train/value_loss"] == [2 * ROLLOUT]
 
 
