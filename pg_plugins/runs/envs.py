@@ -94,7 +94,7 @@ class EnvMaker:
         envs: VecEnv
         makers = [partial(self.env, index) for index in range(count)]
         if workers > 1:
-            envs = ParallelVecEnv([lambda make=make: outermost(make()) for make in makers], workers)  # type: ignore[misc]
+            envs = ParallelVecEnv([lambda make=make: outermost(make()) for make in makers], workers)
         elif is_single(first := makers[0]()):
             singles = [first, *(make() for make in makers[1:])]
             envs = side_by_side([outermost(env) for env in singles])

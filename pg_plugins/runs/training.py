@@ -56,7 +56,8 @@ def train(
     """
     ranks = join() if is_launched() else ALONE
     if ranks.rank:
-        return _follow(request, ranks)
+        _follow(request, ranks)
+        return None
     with ExitStack() as stack:
         try:
             tracking.prepare(request.track)
