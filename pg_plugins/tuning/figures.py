@@ -25,7 +25,7 @@ def held_out_curves(curves: dict[str, Curves], plan: StudyPlan) -> Figure:
             returns = np.transpose(finished)
             axes.plot(x, returns, color=colour, alpha=0.25, linewidth=0.8)
             axes.plot(x, interquartile_mean(returns), "o-", color=colour, linewidth=2.5, label=name)
-    axes.set_ylabel("Return")
+    axes.set_ylabel(plan.metric or "Return", parse_math=False)
     label_progress(axes, in_seconds=bool(plan.seconds))
     axes.legend(frameon=False)
     return figure

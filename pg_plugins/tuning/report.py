@@ -12,9 +12,9 @@ from pg_plugins.tuning.plan import StudyPlan
 from pg_plugins.tuning.search import COUNTED
 
 _SCORES = {
-    "final": "its final return",
-    "auc": "its mean return over the steps of training",
-    "time": "its mean return over the seconds of training",
+    "final": "its final {}",
+    "auc": "its mean {} over the steps of training",
+    "time": "its mean {} over the seconds of training",
 }
 
 
@@ -23,9 +23,10 @@ def report_html(study: optuna.Study, plan: StudyPlan, findings: Findings, env: s
     diverged = sum("diverged" in trial.user_attrs for trial in trials)
     pruned = sum(trial.state == TrialState.PRUNED for trial in trials) - diverged
     title = f"Tuning {ALGORITHMS.get(plan.settings.algo, plan.settings.algo)} on {env}"
+    score = _SCORES[plan.objective].format(plan.metric or "return")
     summary = (
         f"{len(trials)} trials ({pruned} pruned, {diverged} diverged) of {plan.settings.steps:,} "
-        f"steps; seeds per trial: {plan.seeds}. A run's score is {_SCORES[plan.objective]}."
+        f"steps; seeds per trial: {plan.seeds}. A run's score is {score}."
     )
     winner, importances = findings.finalists[0][0].number, figures.importances(study)
     sections = [
