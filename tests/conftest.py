@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ import pg_plugins._torchrl  # noqa: F401
 
 # Test workers run side by side, and the networks here are tiny.
 torch.set_num_threads(1)
+# A shell starts a background job with Ctrl-C ignored, and several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
