@@ -201,7 +201,6 @@ def test_ctrl_c_stops_a_long_program_within_a_second():
     (step,) = b.steps
     calls = launches.link([launches.bind(step, torch.Tensor.numpy)] * 200_000)  # many seconds
     timer = Timer(0.1, signal.raise_signal, [signal.SIGINT])
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     start = time.thread_time()
     timer.start()
     try:
@@ -209,7 +208,6 @@ def test_ctrl_c_stops_a_long_program_within_a_second():
             [call() for call in calls]
     finally:
         timer.join()
-        signal.signal(signal.SIGINT, handler)
     assert time.thread_time() - start < 1.1
 
 

@@ -1,5 +1,4 @@
 import multiprocessing
-import signal
 
 import pytest
 
@@ -24,13 +23,9 @@ def in_process():
     """Starts a function in a process of its own, as another command would be."""
     processes = []
 
-    def command(function):
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-        function()
-
     def start(function):
         context = multiprocessing.get_context("fork")
-        processes.append(context.Process(target=command, args=[function]))
+        processes.append(context.Process(target=function))
         processes[-1].start()
         return processes[-1]
 
