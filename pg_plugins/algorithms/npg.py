@@ -97,7 +97,7 @@ class NPG(Algorithm):
         return {"max_kl": max(size, 0.0), **solver}
 
     def _build_learner(self, **tracing: Any) -> NaturalLearner:
-        loss, terms = self.loss_module, ["loss_critic", "value_error"]
+        loss, terms = self._loss_to_train(), ["loss_critic", "value_error"]
         critic_step = GradientStep(loss, self.policy.optimizer, terms=terms, **tracing)
         actor_step = self._actor_step_class(loss, **tracing)
         return NaturalLearner(actor_step, critic_step, is_row_wise_loss)

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,23 +8,23 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
+from torchrl.objectives import KLPENPPOLoss
 
 from pg_plugins.functional.surrogates import adapted_kl_coefficient
 from pg_plugins.functional.transfers import on_host
 from pg_plugins.objectives import PPOClipLoss, PPOPenaltyLoss
 from pg_plugins.ranks import Moments
 from pg_plugins.sb3.base import Algorithm
-from pg_plugins.sb3.inspection import set_mode
 from pg_plugins.sb3.modules import Recipe
+from pg_plugins.sb3.rollouts.old_policy import for_each_step
 from pg_plugins.sb3.settings import passed_on, require, require_batches
-from pg_plugins.tracing.validation import unvalidated
 from pg_plugins.training import Learner, Rollout
-from pg_plugins.training.batching import PIECE_ROWS, for_each_row, piece_size
 
 _KEPT = (
     *("batch_size", "n_epochs", "target_kl", "clip_range", "clip_range_vf"),
     *("kl_penalty", "kl_penalty_target", "recompute_advantages"),
 )
+_LEAST_BETA = 1e-30  # TorchRL halves it down to 0, from where no doubling brings it back.
 
 
 class PPO(Algorithm):
@@ -102,16 +101,13 @@ class PPO(Algorithm):
 
     def choose_loss(self) -> Recipe:
         settings = {"clip_value": self.now(self.clip_range_vf)}
+        if self.kl_penalty_target and issubclass(self.loss_class or object, KLPENPPOLoss):
+            settings["dtarg"] = self.kl_penalty_target
         if self.kl_penalty is not None:
             return PPOPenaltyLoss, settings | {"kl_coeff": self.kl_penalty}
         return PPOClipLoss, settings | {"clip_epsilon": self.now(self.clip_range)}
 
     def learn_from(self, rollout: Rollout, learner: Learner) -> Mapping[str, float]:
-        loss, given = self.loss_module, self._setting_changes.latest["loss"]
-        if has_penalty := isinstance(loss, PPOPenaltyLoss):
-            key = loss.tensor_keys.old_distribution
-            rollout.entries[key] = self._for_each_step(rollout, lambda b: loss.remember(b)[key])
-
         statistics = learner.update(
             *(rollout, self.n_epochs, self.batch_size),
             target_kl=self.target_kl,
@@ -119,23 +115,29 @@ class PPO(Algorithm):
         )
 
         # Stable-Baselines3 logs the KL of the last epoch, and the loss of the last minibatch.
-        last_epoch = statistics.epochs[-1]
-        kls = [stats["kl_approx"] for stats in last_epoch]
-        statistics.update(kl_approx=sum(kls) / len(kls), loss=last_epoch[-1]["loss"])
+        last_epoch, given = statistics.epochs[-1], self._setting_changes.latest["loss"]
+        statistics["loss"] = last_epoch[-1]["loss"]
+        if kls := [stats["kl_approx"] for stats in last_epoch if "kl_approx" in stats]:
+            statistics["kl_approx"] = sum(kls) / len(kls)
         if statistics.stopped_early and self.verbose >= 1:
             epoch = len(statistics.epochs) - 1
             print(f"Early stopping in epoch {epoch}: the KL reached {kls[-1]:.2f}")
         if self.clip_range_vf is not None:
             statistics["clip_range_vf"] = given["clip_value"]
-        if not has_penalty:
+        if isinstance(self.loss_module, KLPENPPOLoss):  # It adapts the weight at each minibatch.
+            self.kl_penalty = self._ranks.broadcast(max(self.loss_module.beta.item(), _LEAST_BETA))
+        if self.kl_penalty is None:
             return statistics | {"clip_range": given["clip_epsilon"]}
-        statistics["kl_penalty"] = self.kl_penalty  # type: ignore[assignment]
-        if self.kl_penalty and self.kl_penalty_target:
-            each = on_host(self._for_each_step(rollout, loss.kl))
-            counted = each.ravel() if rollout.mask is None else each[rollout.mask]
-            kl = float(self._ranks.pooled(Moments.of(counted)).mean)
+        statistics["kl_penalty"] = self.kl_penalty
+        if self.kl_penalty_target and isinstance(self.loss_module, PPOPenaltyLoss):
+            kl = self._mean_kl(rollout, self.loss_module)
             self.kl_penalty = adapted_kl_coefficient(self.kl_penalty, kl, self.kl_penalty_target)
         return statistics
+
+    def _mean_kl(self, rollout: Any, loss: PPOPenaltyLoss) -> float:
+        each = on_host(for_each_step(loss.kl, rollout, self.actor.module, self.trace))
+        counted = each.ravel() if rollout.mask is None else each[rollout.mask]
+        return float(self._ranks.pooled(Moments.of(counted)).mean)
 
     def _between_epochs(self) -> Rollout | None:
         self._n_updates += 1  # Stable-Baselines3 counts each epoch as an update.
@@ -144,15 +146,3 @@ class PPO(Algorithm):
         rollout, gamma = self._latest_rollout(), self.advantage_kwargs.get("gamma", self.gamma)
         self._current_advantages().estimate_again(rollout, self._policy_calls(), gamma)
         return rollout
-
-    def _for_each_step(self, rollout: Any, function: Callable[[Any], torch.Tensor]) -> Any:
-        """A function of batches, over the whole rollout and with the policy as it was to act."""
-        policy, rows = self.actor.module, rollout.rows()
-        size = piece_size(rows.values(), rollout.size) or PIECE_ROWS
-        size = size if self.trace else rollout.size
-        set_mode(policy, False)
-        with nullcontext() if self.device.type == "cpu" else unvalidated():
-            results = for_each_row(function, rows, size, self.device)
-        set_mode(policy, True)
-        results = results if rollout.is_on_device else on_host(results)
-        return results.reshape(*rollout.buffer.rewards.shape, *results.shape[1:])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pg_plugins.compiler.ir import Failure, Step, identity, map_tensors, storage
+from pg_plugins.compiler.ir import Failure, Step, identity, map_tensors, storage, storages
 
 Operand = Tensor | float
 
@@ -35,6 +35,10 @@ def is_channels_last(value: Tensor) -> bool:
 def is_tall(shape: Sequence[int]) -> bool:
     """Whether a matrix of this shape is best kept column by column."""
     return len(shape) == 2 and 1 < shape[1] < SHORT <= shape[0]
+
+
+def _is_effect(step: Step) -> bool:
+    return step.has_effect and not step.failure
 
 
 class Builder:
@@ -145,11 +149,21 @@ class Builder:
         """`x`, but whatever reads it fails unless the condition holds throughout."""
         return self.map("require", x, condition, dtype=x.dtype, failure=failure)
 
+    def can_fail_cleanly(self, outcome: Tensor) -> bool:
+        """Whether every effect so far is a write that can wait until `outcome` has been checked."""
+        needed = {storage(outcome)}
+        for step in reversed(self.steps):
+            if _is_effect(step) and (step.kind != "map" or needed & storages(step.outs)):
+                return False
+            needed |= storages(step.args)
+        return True
+
     def expect(self, outcome: Tensor, expected: bool, failure: Failure) -> None:
-        """Make the program fail at this point, unless a single boolean is as expected."""
+        """Make the program fail before any effect, unless a single boolean is as expected."""
         holds = self.map("eq", outcome, expected).squeeze()
         out = self.allocate((), torch.bool)
         self.steps.append(Step("map", "require", (holds, holds), (out,), True, failure))
+        self.steps.sort(key=_is_effect)
 
     def reduce(
         self, function: str, axes: Sequence[int], *factors: Tensor, dtype: torch.dtype | None = None

@@ -11,11 +11,16 @@ from pg_plugins.functional.shapes import require_same_shape
 
 
 class TimeFirstView:
-    """Reads a tensordict's entries with time first, shapes checked and padding set to zero."""
+    """Reads a tensordict's entries with time first, shapes checked and padding set to zero.
+
+    If any is ``[*batch, agents, 1]``, those that are ``[*batch, 1]`` are repeated for each agent.
+    """
 
     def __init__(self, data: TensorDictBase, keys: Any, time_dim: int) -> None:
         self.data, self.keys, self.time_dim = data, keys, time_dim
         self._reward = data["next", keys.reward]
+        for key in (keys.value, ("next", keys.done), ("next", keys.terminated)):
+            self._reward = self._for_each_agent(self._reward, data.get(key, self._reward))
         mask = data.get(keys.mask, None)
         self.mask = None if mask is None else self.time_first(expand_as_right(mask, self._reward))
         self.reward = self.read(("next", keys.reward))
@@ -48,8 +53,8 @@ class TimeFirstView:
         return gamma if self._ratio is None else gamma * self._ratio
 
     def read(self, key: NestedKey) -> Tensor:
-        """The entry at ``key``, which must have the reward's shape."""
-        entry = self.data[key]
+        """The entry at ``key``, which must have the reward's shape, or be the whole team's."""
+        entry = self._for_each_agent(self.data[key], self._reward)
         require_same_shape(**{"reward": self._reward, str(key): entry})
         return self.zero_padding(self.time_first(entry))
 
@@ -62,3 +67,8 @@ class TimeFirstView:
     def restore(self, x: Tensor) -> Tensor:
         """Undo :meth:`time_first`."""
         return x.movedim(0, self.time_dim)
+
+    def _for_each_agent(self, x: Tensor, like: Tensor) -> Tensor:
+        batch = self.data.shape
+        is_shared = x.shape == (*batch, 1) and like.shape[len(batch) + 1 :] == (1,)
+        return x.unsqueeze(-2).expand(like.shape) if is_shared else x

@@ -1,5 +1,7 @@
 """What policy-gradient methods maximise or fit, for each step."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -71,11 +73,18 @@ def masked_mean(x: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(mask, x, 0.0).sum() / mask.sum().clamp(min=1)
 
 
-def standardized(x: Tensor, mask: Tensor | None = None) -> Tensor:
-    """``(x - mean) / (std + 1e-8)``. A single number has no spread, and stays as it is."""
-    if mask is None:
+def standardized(x: Tensor, mask: Tensor | None = None, apart: Collection[int] = ()) -> Tensor:
+    """``(x - mean) / (std + 1e-8)``. A single number has no spread, and stays as it is.
+
+    Each position along the axes in ``apart`` has a mean and a spread of its own.
+    """
+    if mask is None and not apart:
         return x if x.numel() == 1 else (x - x.mean()) / (x.std() + 1e-8)
-    count = mask.sum()
-    centred = x - masked_mean(x, mask)
-    variance = masked_mean(centred.square(), mask) * count / (count - 1).clamp(min=1)
-    return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), x)
+    mask = torch.ones_like(x, dtype=torch.bool) if mask is None else mask
+    require_same_shape(x=x, mask=mask)
+    axes = [axis for axis in range(x.ndim) if axis not in apart]
+    count = mask.sum(axes, keepdim=True)
+    centred = x - torch.where(mask, x, 0.0).sum(axes, keepdim=True) / count.clamp(min=1)
+    squares = torch.where(mask, centred.square(), 0.0).sum(axes, keepdim=True)
+    spread = (squares / (count - 1).clamp(min=1)).sqrt()
+    return torch.where(count > 1, centred / (spread + 1e-8), x)

@@ -1,7 +1,7 @@
 """What the losses share: keys, the critic's and the entropy's terms, masks and reduction."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -17,6 +17,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from pg_plugins._torch import BUFFERS
 from pg_plugins.estimators import QMinusV
 from pg_plugins.functional import distributions
+from pg_plugins.functional.shapes import for_each_agent
 from pg_plugins.functional.surrogates import (
     clipped_value,
     masked_mean,
@@ -39,6 +40,8 @@ class PolicyLoss(LossModule):
         entropy_coeff: The weight of the entropy bonus.
         critic_coeff: The weight of the critic's squared error.
         normalize_advantage: Whether to standardise the advantages of each batch.
+        normalize_advantage_exclude_dims: The axes of the advantage along which each position is
+            standardised by itself. As in TorchRL, ``(-2,)`` does so for each agent.
         clip_value: How far a value may move from the batch's ``"state_value"``.
         reduction: How steps combine. Those where ``("collector", "mask")`` is false count for
             nothing.
@@ -82,6 +85,7 @@ class PolicyLoss(LossModule):
         entropy_coeff: float = 0.0,
         critic_coeff: float = 0.5,
         normalize_advantage: bool = False,
+        normalize_advantage_exclude_dims: Sequence[int] = (),
         clip_value: float | None = None,
         reduction: Literal["mean", "sum", "none"] = "mean",
     ) -> None:
@@ -91,6 +95,7 @@ class PolicyLoss(LossModule):
         self.actor_network, self.critic_network = actor_network, critic_network
         self.q_network = q_network
         self.normalize_advantage, self.reduction = normalize_advantage, reduction
+        self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
         self.register_coefficient("entropy_coeff", entropy_coeff)
         self.register_coefficient("critic_coeff", critic_coeff)
         self.register_coefficient("clip_value", clip_value)
@@ -103,7 +108,7 @@ class PolicyLoss(LossModule):
     def policy_terms(
         self, batch: TensorDictBase, log_prob: Tensor, advantage: Tensor
     ) -> dict[str, Tensor]:
-        """``"loss_objective"`` and any other terms or diagnostics, each of the batch's shape."""
+        """``"loss_objective"`` and any other terms or diagnostics, shaped like ``log_prob``."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The loss terms to add up, beside detached diagnostics."""
@@ -115,9 +120,9 @@ class PolicyLoss(LossModule):
         terms = self.policy_terms(batch, log_prob, self.scaled_advantage(batch))
         terms["entropy"] = -log_prob if entropy is None else entropy
         if value is not None:
-            terms |= self.critic_terms(batch, value.reshape(batch.shape))
+            terms |= self.critic_terms(batch, value)
 
-        mask = self.mask(batch)
+        mask = self._given_mask(batch)
         out = {name: self._reduce(term, mask) for name, term in terms.items()}
         out["loss_entropy"] = -self.entropy_coeff * out["entropy"]
         if value is not None:
@@ -141,9 +146,11 @@ class PolicyLoss(LossModule):
         keys = self.tensor_keys
         if batch.get(keys.scaled_advantage, None) is not None:
             return self.read(batch, keys.scaled_advantage)
-        advantage = self.read(batch, keys.advantage)
+        advantage = self._numbers(batch, keys.advantage).detach()
         if self.normalize_advantage:
-            advantage = standardized(advantage, self.mask(batch))
+            advantage, mask = _alike(advantage, self._given_mask(batch))
+            advantage = standardized(advantage, mask, self._axes_apart(batch, advantage))
+        advantage = for_each_agent(advantage, self.decision_shape(batch))
         weighted = batch.get(keys.weight, None) is not None
         return advantage * self.read(batch, keys.weight) if weighted else advantage
 
@@ -151,27 +158,51 @@ class PolicyLoss(LossModule):
         """``"value_error"``, which ``critic_coeff`` turns into ``"loss_critic"``."""
         keys = self.tensor_keys
         if self.clip_value is not None:
-            value = clipped_value(value, self.read(batch, keys.value), self.clip_value)
-        target = self.read(batch, keys.value_target)
-        error = squared_error(value, target)
+            old = self._numbers(batch, keys.value).detach()
+            value = clipped_value(value, old, self.clip_value)
+        target = self._numbers(batch, keys.value_target)
+        error = squared_error(*_alike(value, target))
         if self.q_network is not None:
-            q = _numbers(self.q_network(batch.copy()), keys.state_action_value)
-            error = error + squared_error(q, target)
+            q = self._numbers(self.q_network(batch.copy()), keys.state_action_value)
+            error = torch.add(*_alike(error, squared_error(*_alike(q, target))))
         return {"value_error": error}
 
     def log_ratio(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
         """``log pi(a|s) - log pi_old(a|s)``."""
         old = (batch[key].detach() for key in _listed(self.tensor_keys.sample_log_prob))
-        return log_prob - distributions.total(old, batch.shape)
+        return log_prob - distributions.total(old, log_prob.shape)
+
+    def decision_shape(self, batch: TensorDictBase) -> torch.Size:
+        """The batch's shape, and then the number of agents if each of several has an action.
+
+        That shows in an advantage of ``[*batch, agents, 1]``, or in the batch size of the nested
+        tensordict that holds the actions.
+        """
+        keys = self.tensor_keys
+        advantage = batch.get(keys.advantage, None)
+        if advantage is not None and advantage.shape[batch.ndim + 1 :] == (1,):
+            return advantage.shape[:-1]
+        action = _listed(keys.action)[0]
+        if isinstance(action, str):
+            return batch.shape
+        shape = batch.get(action[:-1], batch).shape
+        old = batch.get(_listed(keys.sample_log_prob)[0], None)
+        is_joint = old is not None and old.shape[: len(shape)] != shape
+        return batch.shape if is_joint else shape
 
     def read(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
-        """An entry with one number for each step, in the batch's shape."""
-        return _numbers(batch, key).detach()
+        """An entry with one number for each step or each agent, in :meth:`decision_shape`."""
+        return for_each_agent(self._numbers(batch, key).detach(), self.decision_shape(batch))
 
     def mask(self, batch: TensorDictBase) -> Tensor | None:
         """Which steps count, or ``None`` if all do."""
         key = self.tensor_keys.mask
         return None if batch.get(key, None) is None else self.read(batch, key)
+
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether rows that ``("collector", "mask")`` leaves out surely change nothing."""
+        return self.tensor_keys.mask == self.default_keys.mask
 
     def register_coefficient(self, name: str, value: float | None) -> None:
         """Keep ``value`` as a buffer of the actor's dtype and device."""
@@ -243,25 +274,52 @@ class PolicyLoss(LossModule):
                 log_probs.append(distributions.squashed_log_prob(part, unsquashed.detach()))
             exact = distributions.entropy(part)
             entropies.append(sampled_entropy(log_probs[-1]) if exact is None else exact)
-        log_prob, entropy = (distributions.total(x, batch.shape) for x in (log_probs, entropies))
-        value = None if critic is None else _numbers(critic(batch.copy()), keys.value)
+        shape = self.decision_shape(batch)
+        log_prob, entropy = (distributions.total(x, shape) for x in (log_probs, entropies))
+        value = None if critic is None else self._numbers(critic(batch.copy()), keys.value)
         return log_prob, entropy, value
 
+    def _numbers(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
+        """An entry without its trailing axis. A whole team's is not repeated for each agent."""
+        entry, shapes = batch[key], (self.decision_shape(batch), batch.shape)
+        for shape in shapes:
+            if entry.shape in (shape, (*shape, 1)):
+                return entry.reshape(shape)
+        raise ValueError(
+            f"Expected one {key!r} for each step of a batch of shape {list(shapes[0])}, "
+            f"got shape {list(entry.shape)}."
+        )
+
+    def _given_mask(self, batch: TensorDictBase) -> Tensor | None:
+        key = self.tensor_keys.mask
+        return None if batch.get(key, None) is None else self._numbers(batch, key)
+
+    def _axes_apart(self, batch: TensorDictBase, advantage: Tensor) -> set[int]:
+        if not (dims := self.normalize_advantage_exclude_dims):
+            return set()
+        shape = batch[self.tensor_keys.advantage].shape
+        axes = {dim + len(shape) if dim < 0 else dim for dim in dims}
+        if not axes <= {*range(len(shape))} or axes >= {*range(advantage.ndim)}:
+            raise ValueError(
+                f"normalize_advantage_exclude_dims={dims} must name some, but not all, of the axes "
+                f"of the advantage, whose shape is {list(shape)}."
+            )
+        return axes
+
     def _reduce(self, term: Tensor, mask: Tensor | None) -> Tensor:
+        term, mask = _alike(term, mask)
         if self.reduction == "mean":
             return masked_mean(term, mask)
         term = term if mask is None else torch.where(mask, term, 0.0)
         return term.sum() if self.reduction == "sum" else term
 
 
-def _numbers(batch: TensorDictBase, key: NestedKey) -> Tensor:
-    entry = batch[key]
-    if entry.shape not in (batch.shape, (*batch.shape, 1)):
-        raise ValueError(
-            f"Expected one {key!r} for each step of a batch of shape {list(batch.shape)}, "
-            f"got shape {list(entry.shape)}."
-        )
-    return entry.reshape(batch.shape)
+def _alike(x: Tensor, y: Any) -> tuple[Tensor, Any]:
+    """If one of the two has a number for each agent, the other is repeated to match."""
+    if y is None or x.ndim == y.ndim:
+        return x, y
+    shape = max(x.shape, y.shape, key=len)
+    return for_each_agent(x, shape), for_each_agent(y, shape)
 
 
 def _listed(keys: NestedKey | list[NestedKey]) -> list[NestedKey]:

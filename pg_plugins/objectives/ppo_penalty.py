@@ -45,14 +45,16 @@ class PPOPenaltyLoss(PolicyLoss):
     def remember(self, batch: TensorDictBase) -> TensorDictBase:
         """Write the present policy into ``batch`` as the old one."""
         distribution = self.actor_network.get_dist(batch.copy())
-        return batch.set(self.tensor_keys.old_distribution, parameters(distribution, batch.shape))
+        old = parameters(distribution, self.decision_shape(batch))
+        return batch.set(self.tensor_keys.old_distribution, old)
 
     def kl(self, batch: TensorDictBase) -> Tensor:
         """``KL(pi_old || pi)`` at each step."""
         if (old := batch.get(self.tensor_keys.old_distribution, None)) is None:
             raise KeyError("The batch has no old distribution: call `remember` on the rollout.")
         distribution = self.actor_network.get_dist(batch.copy())
-        return kl_divergence(distribution, old, parameters(distribution, batch.shape))
+        new = parameters(distribution, self.decision_shape(batch))
+        return kl_divergence(distribution, old.reshape(new.shape), new)
 
     def policy_terms(
         self, batch: TensorDictBase, log_prob: Tensor, advantage: Tensor

@@ -84,7 +84,7 @@ class GradientStep:
         return self._vector.device
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
-        """Take the step. Returns the loss's scalar outputs, ``"loss"`` and ``"grad_norm"``."""
+        """Take the step. Returns the mean of each output, ``"loss"`` and ``"grad_norm"``."""
         with self.updating(batch.numel()):
             stats = self.gradient(as_arrays(batch), batch.ndim)
             self.apply()
@@ -258,9 +258,9 @@ class GradientStep:
         else:  # The clip must wait for the rest.
             norm = self._vector.copy_(vector).real.new_zeros(())
 
-        stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.numel() == 1}
+        stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
         stats |= {"loss": loss, "grad_norm": norm}
-        numbers = torch.stack([x.detach().reshape(()).to(norm.dtype) for x in stats.values()])
+        numbers = torch.stack([_mean(x.detach().to(norm.dtype)) for x in stats.values()])
         return numbers, tuple(stats), used, rest
 
     def _finish(self) -> bool:
@@ -297,6 +297,10 @@ class GradientStep:
     def _optimizer_state(self) -> list[Tensor]:
         entries = [x for state in self.optimizer.state.values() for x in state.values()]
         return [x for x in entries if isinstance(x, Tensor)]
+
+
+def _mean(x: Tensor) -> Tensor:
+    return x.reshape(()) if x.numel() == 1 else x.mean()
 
 
 def _trained(parameters: Iterable[Tensor]) -> set[int]:

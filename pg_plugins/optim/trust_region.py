@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torchrl.modules import set_recurrent_mode
 
 from pg_plugins.functional.distributions import kl_divergence, parameters
 from pg_plugins.functional.errors import NotFinite
@@ -40,7 +41,7 @@ class NaturalGradientStep:
 
     Args:
         loss_module: Usually a :class:`pg_plugins.objectives.TRPOLoss`.
-        max_kl: ``eps``, the bound on the batch's mean ``KL(pi_old || pi)``.
+        max_kl: ``eps``, the bound on ``KL(pi_old || pi)``, as a mean over steps and agents.
         cg_max_steps: The most Fisher-vector products to spend on ``x``.
         cg_damping: What is added to the Fisher matrix's diagonal.
         trace: ``False`` runs everything through plain torch.
@@ -216,8 +217,9 @@ class NaturalGradientStep:
         return [_objective(self.loss_module(batch)), self._mean_kl(batch, like, old, new)]
 
     def _distribution(self, batch: TensorDictBase) -> tuple[Distribution, Tensor]:
-        distribution = self.loss_module.actor_network.get_dist(batch.copy())
-        return distribution, parameters(distribution, batch.shape)
+        with set_recurrent_mode(True):  # as in the loss
+            distribution = self.loss_module.actor_network.get_dist(batch.copy())
+        return distribution, parameters(distribution, self.loss_module.decision_shape(batch))
 
     def _mean_kl(
         self, batch: TensorDictBase, like: Distribution, old: Tensor, new: Tensor

@@ -32,7 +32,7 @@ from pg_plugins.functional.errors import NotFinite
 from pg_plugins.objectives import PolicyGradientLoss
 from pg_plugins.optim import GradientStep
 from pg_plugins.ranks import ALONE, is_launched, join, local_device, own_rank
-from pg_plugins.sb3 import checkpoints, modules
+from pg_plugins.sb3 import checkpoints, modules, torchrl_losses
 from pg_plugins.sb3.advantages import Advantages
 from pg_plugins.sb3.critic_rate import add_critic_group, set_critic_rate
 from pg_plugins.sb3.device_calls import DeviceCalls
@@ -61,7 +61,9 @@ from pg_plugins.sb3.rollouts.collector import Collector, Memory
 from pg_plugins.sb3.rollouts.context_history import ContextHistory
 from pg_plugins.sb3.rollouts.device_collector import DeviceCollector
 from pg_plugins.sb3.rollouts.horizons import FixedSteps
+from pg_plugins.sb3.rollouts.old_policy import remember_policy
 from pg_plugins.sb3.settings import check_settings, refuse_arguments
+from pg_plugins.sb3.torchrl_losses import TORCHRL_LOSSES, LossAdapter
 from pg_plugins.sb3.translator import Spaces, Translator
 from pg_plugins.training import Learner, Rollout
 
@@ -95,6 +97,7 @@ _REBUILT = {
         "critic",
         "advantage_module",
         "loss_module",
+        "_loss_adapter",
         "_views",
         "_setting_changes",
         "_advantage_stage",
@@ -131,7 +134,8 @@ class Algorithm(OnPolicyAlgorithm):
     Every algorithm takes the keyword arguments here. Those that are not Stable-Baselines3's:
 
     Args:
-        loss_class: Replaces the algorithm's loss, and is built with the same arguments.
+        loss_class: Replaces the algorithm's loss, and is built with the same arguments. One of
+            TorchRL's gets those that it takes, under its own names.
         loss_kwargs: More arguments for the loss.
         advantage_class: Replaces the algorithm's estimator. It is built with ``gamma``,
             ``value_network`` and whichever of the algorithm's own settings it takes.
@@ -184,6 +188,7 @@ class Algorithm(OnPolicyAlgorithm):
     _traced_policy: PolicyCalls | None = None
     _advantage_stage: Any = None
     _rollout_collector: Collector | None = None
+    _loss_adapter: LossAdapter | None = None
     _rollout_learner: Learner | None = None
     _action_predictor: Predictor | None = None
     _rollout: BufferRollout | None = None  # the latest
@@ -344,12 +349,15 @@ class Algorithm(OnPolicyAlgorithm):
             set_mode(policy, True)
             self._update_learning_rate(policy.optimizer)
             changed = self._setting_changes.of("loss", self._loss_recipe()[1], self.loss_kwargs)
-            modules.update_loss(self.loss_module, changed, strict=self.loss_class is None)
+            modules.update_loss(loss := self._loss_to_train(), changed, self.loss_class is None)
             team, has_rows = self._team, rollout.mask is None or bool(rollout.mask.any())
             if not (team.begin_update(self, has_rows) if team else has_rows):
                 return
             latest = latest_results(policy)
+            if isinstance(loss, LossAdapter) and (team or "step_weight" in rollout.entries):
+                loss.take_over_normalizing()
             with self._own_generators.in_use(self.seed):
+                remember_policy(self.loss_module, rollout, policy, self.trace)
                 statistics = self.learn_from(rollout, self._current_learner()) or {}
             self._n_updates += 1
             vars(policy.action_dist).update(latest)
@@ -549,6 +557,7 @@ class Algorithm(OnPolicyAlgorithm):
 
         kind, settings = self.choose_estimator()
         required = {"gamma": self.rollout_buffer.gamma, "value_network": self.critic, **q}
+        settings = settings | {"actor_network": self.actor}  # for TorchRL's V-trace
         estimator = self.advantage_module = modules.build_estimator(
             self.advantage_class or kind, settings, required | self.advantage_kwargs, self.device
         )
@@ -557,8 +566,12 @@ class Algorithm(OnPolicyAlgorithm):
         self._update_estimator()
 
         kind, settings = self._loss_recipe()
-        networks = self.actor, self.critic if modules.needs_critic(estimator) else None
-        loss = (self.loss_class or kind)(*networks, **settings | q | self.loss_kwargs)
+        if issubclass(kind := self.loss_class or kind, TORCHRL_LOSSES):
+            loss = torchrl_losses.build(kind, policy, settings | q, self.loss_kwargs)
+            self._views += [loss.actor_network, loss.critic_network]
+        else:
+            networks = self.actor, self.critic if modules.needs_critic(estimator) else None
+            loss = kind(*networks, **settings | q | self.loss_kwargs)
         self.loss_module = loss.to(self.device)
         self._setting_changes.of("loss", settings)
         modules.adopt_parameters(policy, loss)
@@ -620,8 +633,10 @@ class Algorithm(OnPolicyAlgorithm):
         """The calls of `self.policy`, which users may replace, compile or move."""
         policy: Any = vars(self.policy)[CHILDREN].get(COMPILED_CHILD, self.policy)
         if self._traced_policy is None or not self._traced_policy.match(policy, self.trace):
-            for view in self._views:
-                view.module = policy
+            if self._views and self._views[0].module is not policy:
+                for view in self._views:
+                    view.module = policy
+                torchrl_losses.reread_parameters(self.loss_module)
             kind = DeviceCalls if self.trace and policy.device.type != "cpu" else PolicyCalls
             # An overridden `train` needs SB3's log-probabilities, not those from before the tanh.
             self._traced_policy = kind(policy, self.trace, unsquashed=is_stock(self, "train"))
@@ -749,9 +764,17 @@ class Algorithm(OnPolicyAlgorithm):
             self._set_step_weights(self._rollout)
         return self._rollout
 
+    def _loss_to_train(self) -> Any:
+        """`loss_module`, in an adapter if it is one of TorchRL's."""
+        if not isinstance(loss := self.loss_module, TORCHRL_LOSSES):
+            return loss
+        if not (self._loss_adapter and self._loss_adapter.loss is loss):
+            self._loss_adapter = LossAdapter(loss, self._loss_recipe()[1])
+        return self._loss_adapter
+
     def _current_learner(self) -> Learner:
         step = self._rollout_learner and self._rollout_learner.step
-        given = self.loss_module, self.policy.optimizer, self.trace
+        given = self._loss_to_train(), self.policy.optimizer, self.trace
         if not (
             self._rollout_learner
             and step
@@ -764,7 +787,7 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _build_learner(self, **tracing: Any) -> Learner:
         policy = self.actor.module  # Stable-Baselines3 clips all of its gradients, used or not.
-        step = GradientStep(self.loss_module, policy.optimizer, clipped=policy, **tracing)
+        step = GradientStep(self._loss_to_train(), policy.optimizer, clipped=policy, **tracing)
         return Learner(step, is_row_wise_loss)
 
     def _loss_recipe(self) -> Recipe:

@@ -1,6 +1,5 @@
 """Builds a model's estimator and loss, and keeps them in step with its settings."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -15,7 +14,8 @@ from pg_plugins.estimators import MonteCarlo
 from pg_plugins.functional.transfers import has_float64
 from pg_plugins.sb3.policies.context import is_recurrent
 from pg_plugins.sb3.policies.native import TorchRLPolicy
-from pg_plugins.sb3.settings import BadSetting
+from pg_plugins.sb3.settings import BadSetting, takes
+from pg_plugins.sb3.torchrl_losses import LossAdapter
 
 Settings = dict[str, Any]
 Recipe = tuple[type, Settings]  # a class, and the arguments with which to build it
@@ -40,7 +40,7 @@ def build_estimator(
     kind: type, settings: Settings, required: Settings, device: torch.device
 ) -> ValueEstimatorBase:
     """It is given all `required` arguments, and whichever of the `settings` it takes."""
-    estimator = kind(**{name: x for name, x in settings.items() if _takes(kind, name)} | required)
+    estimator = kind(**{name: x for name, x in settings.items() if takes(kind, name)} | required)
     return (estimator if has_float64(device) else estimator.float()).to(device)
 
 
@@ -54,6 +54,9 @@ def update_estimator(estimator: ValueEstimatorBase, settings: Settings) -> None:
 
 def update_loss(loss: LossModule, settings: Settings, strict: bool) -> None:
     """With `strict`, a setting that the loss keeps under another name is an error."""
+    if isinstance(loss, LossAdapter):
+        loss.update(settings)
+        return
     for name, value in settings.items():
         if strict and not hasattr(loss, name):
             raise BadSetting(
@@ -89,12 +92,3 @@ def adopt_parameters(policy: ActorCriticPolicy, loss: LossModule) -> None:
     if own := [parameter for parameter in loss.parameters() if parameter not in known]:
         policy.loss_parameters = nn.ParameterList(own)
         policy.optimizer.add_param_group({"params": own})
-
-
-def _takes(kind: type, name: str) -> bool:
-    """Whether the constructor has this argument, or may pass it on to a base that has."""
-    for base in kind.__mro__:
-        arguments = inspect.signature(base.__init__).parameters  # type: ignore[misc]
-        if name in arguments or all(a.kind is not a.VAR_KEYWORD for a in arguments.values()):
-            return name in arguments
-    return False

@@ -147,3 +147,12 @@ def _number(name: str, rule: _Rule, value: Any) -> float:
     holds = isinstance(value, Real) and rule.accepts(value)  # type: ignore[arg-type]
     require(holds and not (rule.whole and value % 1 != 0), name, rule.expected, value)
     return int(value) if rule.whole else value
+
+
+def takes(kind: type, name: str) -> bool:
+    """Whether the constructor has this argument, or may pass it on to a base that has."""
+    for base in kind.__mro__:
+        arguments = signature(base.__init__).parameters  # type: ignore[misc]
+        if name in arguments or all(a.kind is not a.VAR_KEYWORD for a in arguments.values()):
+            return name in arguments
+    return False

@@ -21,4 +21,4 @@ class Deviation(Exception):
 
 
 class FailedCheck(Deviation):
-    """A check such as `if x.isfinite().all()` has come out otherwise than in the recording."""
+    """A branch such as `if x.isfinite().all()` has gone otherwise than in the recording."""

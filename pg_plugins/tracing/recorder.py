@@ -48,7 +48,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         self.builder, self.effects = Builder(), SideEffects()
         self.used: set[int] = set()  # The storages of the inputs and watched tensors that it read.
         self.transcript: list[Any] = []  # Equal for two calls that ran the same operators.
-        self.allows_checks, self.operators = True, 0
+        self.operators = 0
         self._watched, self._copies, self._fail = watched, copies, fail
         self._given: set[int] = set()  # The storages of inputs, and of their values.
         self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # Tensor, value and version.
@@ -141,23 +141,17 @@ class OperatorRecorder(_torch.TorchDispatchMode):
 
         if written:
             self._note_write(op, values, kwargs, result, written)
-        elif self._is_check(op, values):
+        elif op is _torch.item_operator and self._is_branch(values[0]):
             self.transcript.append(result)
             failure = FailedCheck, "a check of its data came out differently"
             self.builder.expect(values[0], result, failure)
         elif results or not all(map(self.builder.is_constant, tensors_in(values))):
             self._bind(results, self._lower(op, values, kwargs, result))
 
-    def _is_check(self, op: OpOverload, values: Any) -> bool:
-        """Whether Python reads the result of `all` or `any` before the stage has any side effect.
-
-        Such a check for bad data nearly always gives one answer. If not, the replay is abandoned.
-        """
-        if op is not _torch.item_operator or not self.allows_checks:
-            return False
+    def _is_branch(self, value: Tensor) -> bool:
+        """Whether Python reads a truth value at a point where a replay can still be abandoned."""
         b = self.builder
-        effects = (step.has_effect and not step.failure for step in b.steps)
-        return bool(b.source(values[0], "all") or b.source(values[0], "any")) and not any(effects)
+        return value.dtype == torch.bool and not b.is_constant(value) and b.can_fail_cleanly(value)
 
     def _note_write(
         self, op: OpOverload, values: Any, kwargs: Any, result: Any, written: Sequence[Tensor]
@@ -256,6 +250,8 @@ class PythonCallMode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name, lists = getattr(func, "__name__", None), [x for x in args if type(x) in (list, tuple)]
+        if name == "__bool__" and args[0].dtype != torch.bool and args[0].numel() == 1:
+            args = (args[0] != 0,)  # The recorder would take it for a reading of the number.
         if name in _ESCAPES or (name in _FROM_LISTS and any(True for _ in tensors_in(lists))):
             self._refuse()
         if func is torch.lstm and len(args[0]) == 1:

@@ -34,7 +34,6 @@ class RecordedCall:
         self._state, self._snapshot, self._islands = state, snapshot, islands
         state.islands, state.scratch = islands.find(snapshot.objects), snapshot.scratch
         self.recorder = OperatorRecorder(snapshot.storages, bool(state.islands), self._fail)
-        self.recorder.allows_checks = not options.staged
         self.observer = Observer(self._fail)
         self.island_steps: list[IslandStep] = []
         self.changed: list[Slot] = []  # The Python state that islands have changed.

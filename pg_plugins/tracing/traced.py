@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,12 @@ from pg_plugins.tracing.shortcuts import shortcuts_in
 from pg_plugins.tracing.validation import unvalidated
 
 _layout = attrgetter("shape", "dtype")
+MAX_BRANCHES = 4  # plans for one set of shapes. Any further way through the branches runs eagerly.
+
+
+class _Branch(NamedTuple):
+    shapes: Hashable
+    number: int
 
 
 class Traced:
@@ -136,8 +142,8 @@ class Traced:
         plans.latest, last = plan, plan.last
         try:
             outputs = last.program.run()
-        except Deviation as deviation:
-            return self._eagerly(self._begin(arrays), str(deviation))
+        except FailedCheck as failure:
+            return self._other_branch(tuple(map(_layout, arrays)), arrays, failure)
         return outputs if len(outputs) == last.count else last.finish(outputs)
 
     def draw_ahead(self, calls: int) -> None:
@@ -168,8 +174,8 @@ class Traced:
             plans.latest = plan
             try:
                 return plan.last.finish(bound[count][1](rows))
-            except Deviation as deviation:
-                return self._eagerly(self._begin([x[rows] for x in arrays]), str(deviation))
+            except FailedCheck as failure:
+                return self._other_branch(keys[count], [x[rows] for x in arrays], failure)
 
         return call
 
@@ -202,14 +208,20 @@ class Traced:
 
         def call(last: np.ndarray) -> list[Any]:
             nonlocal rerun
-            if rerun is None and self.has_no_islands(*arrays, last):
-                rerun = self._plans[tuple(map(_layout, (*arrays, last)))].last.program.rerun
-                return self.unchecked(*arrays, last)
-            if rerun is None:
-                self._plans.latest = self._why_off or self._plans.latest
-                with self._modes():
-                    inner = self._outer(*map(self._tensor, arrays))
-                rerun = lambda last: _arrays(inner(self._tensor(last)))  # noqa: E731
+            try:
+                if rerun is not None:
+                    return rerun(last)
+                if self.has_no_islands(*arrays, last):
+                    plan = self._plans.latest = self._plans[tuple(map(_layout, (*arrays, last)))]
+                    rerun = plan.last.program.rerun
+                    self._watched.replays += 1
+                    return plan.last.finish(plan.last.program((*arrays, last)))
+            except FailedCheck as failure:
+                self._plans.latest = str(failure)
+            self._plans.latest = self._why_off or self._plans.latest
+            with self._modes():
+                inner = self._outer(*map(self._tensor, arrays))
+            rerun = lambda last: _arrays(inner(self._tensor(last)))  # noqa: E731
             return rerun(last)
 
         return call
@@ -232,6 +244,8 @@ class Traced:
             self._watched.check()
             return _arrays(outputs)
         except (FailedCheck, Untraceable) as failure:
+            if isinstance(failure, FailedCheck) and not (state.effects or state.island_calls):
+                return self._other_branch(key, arrays, failure)
             reason = str(failure)
         except Deviation as deviation:
             reason = str(deviation)
@@ -239,6 +253,13 @@ class Traced:
         finally:
             set_grad_enabled(grad_mode)
         return self._eagerly(state, reason)
+
+    def _other_branch(self, key: Any, arrays: Any, failure: FailedCheck) -> list[Any]:
+        """Tries the next plan for these shapes, whose branches went another way, or records one."""
+        key = _Branch(key.shapes, key.number + 1) if isinstance(key, _Branch) else _Branch(key, 1)
+        if key.number == MAX_BRANCHES:
+            return self._eagerly(self._begin(arrays), str(failure))
+        return self._with_real_code(key, self._plans.get(key), arrays)
 
     def _eagerly(self, state: CallState, reason: str) -> list[Any]:
         self._plans.latest = reason

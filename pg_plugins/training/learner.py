@@ -8,12 +8,14 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from pg_plugins.functional.transfers import on_device
+from pg_plugins.objectives import PolicyLoss
 from pg_plugins.optim import GradientStep
 from pg_plugins.optim.batches import Arrays
 from pg_plugins.optim.stats import Stats
 from pg_plugins.ranks import ALONE, Ranks
 from pg_plugins.training.batching import SplitBatch, end_to_end, padded, piece_size, take
 from pg_plugins.training.rollout import STEP_INDEX, Rollout
+from pg_plugins.training.sequences import Sequences
 from pg_plugins.training.sharing import shared
 
 _MAX_UPLOAD_BYTES = 2**30  # A larger rollout goes to an accelerator one minibatch at a time.
@@ -73,7 +75,8 @@ class Learner:
         """Learn from a rollout. If the update overflows, all of its steps are undone.
 
         Args:
-            rollout: A :class:`Rollout`, or a tensordict of any shape, with its advantages.
+            rollout: A :class:`Rollout`, or a tensordict of any shape, with its advantages. If the
+                networks are recurrent, a tensordict's minibatches keep its steps in order.
             n_epochs: How many times to go through it.
             batch_size: The rows of a minibatch. ``None`` is the whole rollout.
             target_kl: Stop at the first minibatch whose ``"kl_approx"`` is over 1.5 times this.
@@ -87,7 +90,7 @@ class Learner:
             gradient_of = self.step.over_rows(data)
             while len(epochs) < n_epochs and not too_far:
                 if epochs and (renewed := between_epochs()) is not None:
-                    data = self._rows(rollout := Rollout.of(renewed))
+                    data = self._rows(rollout := self._checked(renewed, n_epochs, batch_size))
                     gradient_of = self.step.over_rows(data)
                 epochs.append([])
                 for stats in gradients(rollout, data, gradient_of, batch_size):
@@ -106,7 +109,7 @@ class Learner:
     ) -> Iterator[Stats]:
         """Computes the gradient of each minibatch of one epoch, and yields its numbers."""
         if (batches := rollout.own_minibatches(batch_size)) is not None:
-            return map(self.step.gradient, batches)
+            return (self.step.gradient(batch, rollout.batch_dims) for batch in batches)
         rows = rollout.counted(rollout.shuffled_rows())
         return self._in_order(rollout, data, gradient_of, batch_size, rows)
 
@@ -160,8 +163,10 @@ class Learner:
 
     def _may_pad(self, data: Arrays) -> bool:
         """Repeated rows would disturb a batch's statistics, and the order of its sequences."""
-        layers = self.step.loss_module.modules()
-        return STEP_INDEX not in data and not any(hasattr(x, "running_mean") for x in layers)
+        loss = self.step.loss_module
+        if STEP_INDEX in data or not (isinstance(loss, PolicyLoss) and loss.ignores_padding):
+            return False
+        return not any(hasattr(layer, "running_mean") for layer in loss.modules())
 
     def _rows(self, rollout: Rollout) -> Arrays:
         data, device = rollout.rows(), self.step.device
@@ -175,10 +180,12 @@ class Learner:
         if n_epochs < 0 or (size is not None and size < 1):
             raise ValueError(f"Expected n_epochs >= 0 and batch_size >= 1, got {n_epochs}, {size}.")
         # The loss would estimate a missing advantage from rows that are out of order.
-        key = getattr(getattr(self.step.loss_module, "tensor_keys", None), "advantage", None)
+        loss = self.step.loss_module
+        key = getattr(getattr(loss, "tensor_keys", None), "advantage", None)
         if key is not None and key not in data:
             raise KeyError(f"The rollout has no {key!r}: run an estimator on it first.")
-        return Rollout.of(data)
+        is_recurrent = "is_init" in data and "is_init" in getattr(loss, "in_keys", ())
+        return Sequences.of_tensordict(data) if is_recurrent else Rollout.of(data)
 
 
 def _kl_of(stats: Stats) -> float:

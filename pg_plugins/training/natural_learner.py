@@ -13,6 +13,7 @@ from pg_plugins.optim.batches import as_tensordict
 from pg_plugins.training.batching import take
 from pg_plugins.training.learner import Learner, Statistics
 from pg_plugins.training.rollout import Rollout
+from pg_plugins.training.sequences import Sequences
 from pg_plugins.training.sharing import shared
 
 
@@ -67,6 +68,9 @@ class NaturalLearner(Learner):
         return statistics
 
     def _step_actor(self, rollout: Rollout, factor: int) -> dict[str, float]:
+        if isinstance(rollout, Sequences):
+            data = next(rollout.own_minibatches(-(-rollout.size // factor)))
+            return self.actor_step(as_tensordict(data, data.values(), 2).to(self.step.device))
         data, rows = rollout.masked_rows(), np.arange(rollout.size)
         if factor > 1:
             rows = np.random.permutation(rollout.size)[::factor]

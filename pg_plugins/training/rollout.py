@@ -30,6 +30,7 @@ class Rollout:
     mask: np.ndarray | None = None
     # Whether only library code will see the rows, so that their order and grouping cannot show.
     is_private = True
+    batch_dims = 1  # of each of `own_minibatches`
 
     @staticmethod
     def of(data: Rollout | TensorDictBase) -> Rollout:

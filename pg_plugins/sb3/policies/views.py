@@ -137,6 +137,9 @@ class ActorView(_View):
     then differentiates through every run of consecutive steps in its batch.
     """
 
+    # TorchRL's losses look for these two, which a `ProbabilisticActor` has.
+    dist_sample_keys, log_prob_keys = ("action",), ("action_log_prob",)
+
     def __init__(self, policy: ActorCriticPolicy) -> None:
         super().__init__(policy, ["action", "action_log_prob"], context.context_keys(policy))
 
@@ -167,7 +170,8 @@ class ActorView(_View):
         if critic is not None and (not own or any(hook_tables(critic)[:2])):
             values = critic(batch.copy())["state_value"]
         entropy = None if entropy is None else entropy.reshape(batch.shape)
-        return log_prob.reshape(batch.shape), entropy, None if critic is None else values
+        values = None if critic is None else values.reshape(batch.shape)
+        return log_prob.reshape(batch.shape), entropy, values
 
 
 def is_row_wise_view(network: Any) -> bool:
@@ -206,7 +210,8 @@ def as_torch(action_dist: Any, batch: Sequence[int]) -> D.Distribution:
     inner = D.Independent(inner, len(inner.batch_shape) - len(batch), validate_args=False)
     squashed = isinstance(action_dist, SquashedDiagGaussianDistribution)
     if squashed or getattr(action_dist, "bijector", None) is not None:
-        return D.TransformedDistribution(inner, D.TanhTransform(), validate_args=False)
+        tanh = D.TanhTransform(cache_size=1)  # A saturated sample cannot be inverted.
+        return D.TransformedDistribution(inner, tanh, validate_args=False)
     return inner if inner.reinterpreted_batch_ndims else inner.base_dist
 
 

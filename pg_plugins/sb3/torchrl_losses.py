@@ -1,0 +1,183 @@
+"""TorchRL's own policy losses, and subclasses of them, as an algorithm's `loss_class`."""
+
+from collections.abc import Mapping
+from copy import copy
+from functools import cache
+from numbers import Real
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule
+from torch import Tensor
+from torch import distributions as D
+from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss, ReinforceLoss
+
+from pg_plugins.functional import distributions
+from pg_plugins.objectives import PolicyLoss, PPOPenaltyLoss
+from pg_plugins.sb3.policies.context import STEP_INDEX
+from pg_plugins.sb3.policies.views import ActorView, CriticView, policy_actions
+from pg_plugins.sb3.settings import BadSetting, takes
+from pg_plugins.tracing.islands import foreign_parts
+from pg_plugins.tracing.known import is_foreign
+
+TORCHRL_LOSSES = PPOLoss, A2CLoss, ReinforceLoss  # ClipPPOLoss and KLPENPPOLoss are PPOLosses.
+_KEYS = PPOPenaltyLoss.default_keys()
+_THEIR_SETTINGS = {"kl_coeff": "beta"}
+_OUR_TERMS = {"loss_actor": "loss_objective", "loss_value": "loss_critic"}
+_APPLIED_IF_LACKING = {"normalize_advantage", "entropy_coeff", "critic_coeff"}
+
+
+def build(kind: type, policy: Any, settings: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    """The loss, with whichever `settings` it takes, and with all of the `given` arguments."""
+    arguments = {name: x for name, x in _translated(settings).items() if takes(kind, name)}
+    if "kl_coeff" in settings and "beta" not in arguments:
+        raise BadSetting(
+            f"`kl_penalty` needs a loss with a KL penalty, and {kind.__name__} has none."
+        )
+    if "q_network" in settings:
+        raise BadSetting(f"QMinusV needs a loss that fits its Q, and {kind.__name__} does not.")
+    actor, critic = _Actor(policy), CriticView(policy)
+    # These losses pass on only the entries that a network lists.
+    actor.in_keys = [*actor.in_keys, STEP_INDEX, _KEYS.action, _KEYS.unsquashed_action]
+    critic.in_keys = [*critic.in_keys, STEP_INDEX]
+    loss = _with_replayed_base(kind)(actor, critic, **arguments | dict(given))
+    if isinstance(loss, A2CLoss) and loss.entropy_bonus is not False:
+        loss.entropy_bonus = True  # A weight of 0 turns it off for good, but the weight may change.
+    return loss
+
+
+def reread_parameters(loss: Any) -> None:
+    """A functional loss holds its networks' parameters, so it must be told of a new policy."""
+    if isinstance(loss, TORCHRL_LOSSES) and loss.functional:
+        for name in ("actor_network", "critic_network"):
+            loss.convert_to_functional(getattr(loss, name), name)
+
+
+class LossAdapter(PolicyLoss):
+    """Gives one of TorchRL's losses its batches, and names its terms as our own losses do.
+
+    It also applies the settings for which that loss has no argument.
+    """
+
+    def __init__(self, loss: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(loss.actor_network, loss.critic_network, reduction=loss.reduction)
+        self.loss = loss
+        lacking = (name for name in _APPLIED_IF_LACKING if not hasattr(loss, name))
+        self._own_settings = {name for name in lacking if not takes(type(loss), name)}
+        self.update({name: settings[name] for name in self._own_settings})
+
+    def update(self, settings: Mapping[str, Any]) -> None:
+        """Pass on some changed settings."""
+        for name, value in _translated(settings).items():
+            if name == "critic_coeff" and getattr(self.loss, name, value) is None:
+                raise BadSetting(f"`vf_coef` was 0, so {type(self.loss).__name__} has no critic.")
+            if name in self._own_settings or hasattr(self.loss, name):
+                setattr(self if name in self._own_settings else self.loss, name, value)
+
+    def take_over_normalizing(self) -> None:
+        """Advantages must be standardised before steps are weighted, and over all ranks' rows."""
+        if getattr(self.loss, "normalize_advantage", False):
+            self.loss.normalize_advantage, self.normalize_advantage = False, True
+            self._own_settings.add("normalize_advantage")
+
+    @property
+    def ignores_padding(self) -> bool:
+        return not (isinstance(self.loss, KLPENPPOLoss) or foreign_parts(self.loss))
+
+    def policy_terms(self, *_: Any) -> dict[str, Tensor]:
+        raise NotImplementedError("TorchRL's loss computes all the terms.")
+
+    def _losses(self, tensordict: TensorDictBase) -> TensorDictBase:
+        batch = tensordict.copy()
+        batch["action"] = policy_actions(self.actor_network.module, batch["action"])
+        batch["advantage"] = self.scaled_advantage(tensordict)
+        for key in ("advantage", "state_value", "value_target"):
+            batch[key] = batch[key].reshape(*batch.shape, 1)
+        terms = {_OUR_TERMS.get(name, name): x for name, x in self.loss(batch).items()}
+
+        if "critic_coeff" in self._own_settings:
+            terms["value_error"] = terms["loss_critic"].detach()
+            terms["loss_critic"] = self.critic_coeff * terms["loss_critic"]
+        elif "loss_critic" in terms and getattr(self.loss, "critic_coeff", None) is not None:
+            terms["value_error"] = terms["loss_critic"].detach() / self.loss.critic_coeff
+        if "entropy_coeff" in self._own_settings and "loss_entropy" not in terms:
+            log_prob, entropy, _ = self._evaluate(tensordict)
+            entropy = self._reduce(-log_prob if entropy is None else entropy, self.mask(batch))
+            terms |= {"entropy": entropy.detach(), "loss_entropy": -self.entropy_coeff * entropy}
+        return TensorDict(terms)
+
+
+class _Actor(ActorView):
+    """The policy, with what TorchRL's losses expect of a `ProbabilisticActor`."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy)
+        self.old_policy = ProbabilisticTensorDictModule(
+            {"parameters": _KEYS.old_distribution}, ["action"], distribution_class=_OldPolicy
+        )
+
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> D.Distribution:
+        return self.old_policy.get_dist(tensordict)
+
+    def get_dist(self, tensordict: TensorDictBase) -> D.Distribution:
+        """Once tanh saturates, only the sample behind an action tells its log-probability."""
+        distribution = super().get_dist(tensordict)
+        if (unsquashed := tensordict.get(_KEYS.unsquashed_action, None)) is None:
+            return distribution
+
+        def log_prob(action: Tensor) -> Tensor:
+            if action is tensordict["action"]:
+                return distributions.squashed_log_prob(distribution, unsquashed)
+            return distribution.log_prob(action)
+
+        exact = copy(distribution)
+        vars(exact)["log_prob"] = log_prob
+        return exact
+
+
+class _OldPolicy(D.Distribution):
+    """The policy that acted, of which only its KL divergence from the present one is known."""
+
+    def __init__(self, parameters: Tensor) -> None:
+        super().__init__(parameters.shape[:-1], validate_args=False)
+        self.parameters = parameters
+
+
+@D.register_kl(_OldPolicy, D.Distribution)
+def _kl_divergence(old: _OldPolicy, new: D.Distribution) -> Tensor:
+    parameters = distributions.parameters(new, old.batch_shape)
+    return distributions.kl_divergence(new, old.parameters, parameters)
+
+
+def _translated(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """TorchRL would keep a whole number in a tensor of integers, and refuses NumPy's numbers."""
+    return {
+        _THEIR_SETTINGS.get(name, name): float(x)
+        if isinstance(x, Real) and type(x) is not bool
+        else x
+        for name, x in settings.items()
+    }
+
+
+@cache
+def _with_replayed_base(kind: Any) -> type:
+    """The class, or if it overrides `forward`, one in which `super().forward` can be traced."""
+    if not is_foreign(kind.forward):
+        return kind
+    base = next(each for each in kind.__mro__ if each.__module__.startswith("torchrl."))
+
+    class Replayed(base):  # type: ignore[misc, valid-type]
+        replayed_methods = ("_losses",)
+        _losses = base.forward
+
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return self._losses(*args, **kwargs)
+
+        def __reduce__(self) -> Any:
+            return _blank, (kind,), self.__getstate__()
+
+    return type(kind.__name__, (kind, Replayed), {})
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_with_replayed_base(kind))
