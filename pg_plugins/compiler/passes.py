@@ -26,7 +26,7 @@ def split(steps: list[Step], varying: Tensor) -> tuple[list[Step], list[Step]]:
     stages: tuple[list[Step], list[Step]] = [], []
     dependent = {storage(varying)}
     for step in steps:
-        depends = bool(dependent & storages(step.args))
+        depends = bool(dependent & storages(step.args + step.outs))
         stages[depends].append(step)
         if depends:
             dependent |= storages(step.outs)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 from torchrl.objectives import LossModule, ValueEstimators
-from torchrl.objectives.utils import dispatch_value_estimator
+from torchrl.objectives.utils import dispatch_value_estimator, distance_loss
 from torchrl.objectives.value import ValueEstimatorBase
 
 from pg_plugins._torch import BUFFERS
@@ -26,9 +26,11 @@ from pg_plugins.functional.surrogates import (
     standardized,
 )
 
+CriticError = Literal["l2", "l1", "smooth_l1"]
+
 
 class PolicyLoss(LossModule):
-    """An actor's objective, with a critic's squared error and an entropy bonus.
+    """An actor's objective, with a critic's error and an entropy bonus.
 
     A subclass defines :meth:`policy_terms`. Coefficients are buffers: assign a number to one and
     a traced update uses it at once.
@@ -38,7 +40,9 @@ class PolicyLoss(LossModule):
         critic_network: The module that writes ``"state_value"``, if there is one to fit.
         q_network: The module that writes ``"state_action_value"``, if there is one to fit too.
         entropy_coeff: The weight of the entropy bonus.
-        critic_coeff: The weight of the critic's squared error.
+        entropy_bonus: ``False`` sets that weight to 0.
+        critic_coeff: The weight of the critic's error.
+        loss_critic_type: That error: the square (``"l2"``), ``"l1"`` or ``"smooth_l1"``.
         normalize_advantage: Whether to standardise the advantages of each batch.
         normalize_advantage_exclude_dims: The axes of the advantage along which each position is
             standardised by itself. As in TorchRL, ``(-2,)`` does so for each agent.
@@ -68,6 +72,7 @@ class PolicyLoss(LossModule):
     default_keys = _AcceptedKeys
     default_value_estimator = ValueEstimators.GAE
     functional = False
+    critic_network_params = target_critic_network_params = None  # as TorchRL's, if not functional
     policy_in_keys: ClassVar[tuple[str, ...]] = ()  # what `policy_terms` reads, by accepted name
     policy_out_keys: ClassVar[tuple[str, ...]] = ("loss_objective",)
     replayed_methods = ("_losses",)  # Traced even when a subclass overrides `forward`.
@@ -83,7 +88,9 @@ class PolicyLoss(LossModule):
         *,
         q_network: TensorDictModuleBase | None = None,
         entropy_coeff: float = 0.0,
+        entropy_bonus: bool = True,
         critic_coeff: float = 0.5,
+        loss_critic_type: CriticError = "l2",
         normalize_advantage: bool = False,
         normalize_advantage_exclude_dims: Sequence[int] = (),
         clip_value: float | None = None,
@@ -92,11 +99,13 @@ class PolicyLoss(LossModule):
         super().__init__()
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+        if loss_critic_type not in (kinds := get_args(CriticError)):
+            raise ValueError(f"loss_critic_type must be one of {kinds}, got {loss_critic_type!r}.")
         self.actor_network, self.critic_network = actor_network, critic_network
-        self.q_network = q_network
+        self.q_network, self.loss_critic_type = q_network, loss_critic_type
         self.normalize_advantage, self.reduction = normalize_advantage, reduction
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
-        self.register_coefficient("entropy_coeff", entropy_coeff)
+        self.register_coefficient("entropy_coeff", entropy_coeff if entropy_bonus else 0.0)
         self.register_coefficient("critic_coeff", critic_coeff)
         self.register_coefficient("clip_value", clip_value)
         if hasattr(actor_network, "dist_sample_keys"):
@@ -161,10 +170,10 @@ class PolicyLoss(LossModule):
             old = self._numbers(batch, keys.value).detach()
             value = clipped_value(value, old, self.clip_value)
         target = self._numbers(batch, keys.value_target)
-        error = squared_error(*_alike(value, target))
+        error = self._error(value, target)
         if self.q_network is not None:
             q = self._numbers(self.q_network(batch.copy()), keys.state_action_value)
-            error = torch.add(*_alike(error, squared_error(*_alike(q, target))))
+            error = torch.add(*_alike(error, self._error(q, target)))
         return {"value_error": error}
 
     def log_ratio(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
@@ -289,6 +298,12 @@ class PolicyLoss(LossModule):
             f"Expected one {key!r} for each step of a batch of shape {list(shapes[0])}, "
             f"got shape {list(entry.shape)}."
         )
+
+    def _error(self, value: Tensor, target: Tensor) -> Tensor:
+        value, target = _alike(value, target)
+        if self.loss_critic_type == "l2":
+            return squared_error(value, target)
+        return distance_loss(value, target.detach(), self.loss_critic_type)
 
     def _given_mask(self, batch: TensorDictBase) -> Tensor | None:
         key = self.tensor_keys.mask

@@ -557,7 +557,7 @@ class Algorithm(OnPolicyAlgorithm):
 
         kind, settings = self.choose_estimator()
         required = {"gamma": self.rollout_buffer.gamma, "value_network": self.critic, **q}
-        settings = settings | {"actor_network": self.actor}  # for TorchRL's V-trace
+        settings = modules.torchrl_estimator_settings(self.actor, self.n_steps) | settings
         estimator = self.advantage_module = modules.build_estimator(
             self.advantage_class or kind, settings, required | self.advantage_kwargs, self.device
         )
@@ -792,7 +792,8 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _loss_recipe(self) -> Recipe:
         kind, settings = self.choose_loss()
-        shared = {"entropy_coeff": self.ent_coef, "critic_coeff": self.vf_coef}
+        vf_coef = self.vf_coef if modules.needs_critic(self.advantage_module) else 0.0
+        shared = {"entropy_coeff": self.ent_coef, "critic_coeff": vf_coef}
         return kind, shared | {"normalize_advantage": self.normalize_advantage} | settings
 
     def _update_observation_statistics(self) -> None:

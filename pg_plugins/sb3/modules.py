@@ -44,6 +44,11 @@ def build_estimator(
     return (estimator if has_float64(device) else estimator.float()).to(device)
 
 
+def torchrl_estimator_settings(actor: nn.Module, n_steps: int) -> Settings:
+    """Its loop over the steps is traced if it is short. A long one is slow even to record."""
+    return {"actor_network": actor, "vectorized": n_steps > 128}
+
+
 def update_estimator(estimator: ValueEstimatorBase, settings: Settings) -> None:
     for name, value in settings.items():
         if isinstance(held := getattr(estimator, name, None), Tensor):

@@ -6,6 +6,7 @@ from functools import cache
 from numbers import Real
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import Tensor
@@ -31,9 +32,7 @@ def build(kind: type, policy: Any, settings: Mapping[str, Any], given: Mapping[s
     """The loss, with whichever `settings` it takes, and with all of the `given` arguments."""
     arguments = {name: x for name, x in _translated(settings).items() if takes(kind, name)}
     if "kl_coeff" in settings and "beta" not in arguments:
-        raise BadSetting(
-            f"`kl_penalty` needs a loss with a KL penalty, and {kind.__name__} has none."
-        )
+        raise BadSetting(f"`kl_penalty` is set, but {kind.__name__} has no KL penalty.")
     if "q_network" in settings:
         raise BadSetting(f"QMinusV needs a loss that fits its Q, and {kind.__name__} does not.")
     actor, critic = _Actor(policy), CriticView(policy)
@@ -62,6 +61,7 @@ class LossAdapter(PolicyLoss):
     def __init__(self, loss: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(loss.actor_network, loss.critic_network, reduction=loss.reduction)
         self.loss = loss
+        _ = loss.in_keys  # ReinforceLoss would list them in its first call, which prevents tracing.
         lacking = (name for name in _APPLIED_IF_LACKING if not hasattr(loss, name))
         self._own_settings = {name for name in lacking if not takes(type(loss), name)}
         self.update({name: settings[name] for name in self._own_settings})
@@ -99,7 +99,8 @@ class LossAdapter(PolicyLoss):
             terms["value_error"] = terms["loss_critic"].detach()
             terms["loss_critic"] = self.critic_coeff * terms["loss_critic"]
         elif "loss_critic" in terms and getattr(self.loss, "critic_coeff", None) is not None:
-            terms["value_error"] = terms["loss_critic"].detach() / self.loss.critic_coeff
+            weight = torch.as_tensor(self.loss.critic_coeff).clamp(min=1e-30)
+            terms["value_error"] = terms["loss_critic"].detach() / weight
         if "entropy_coeff" in self._own_settings and "loss_entropy" not in terms:
             log_prob, entropy, _ = self._evaluate(tensordict)
             entropy = self._reduce(-log_prob if entropy is None else entropy, self.mask(batch))
@@ -176,7 +177,7 @@ def _with_replayed_base(kind: Any) -> type:
         def __reduce__(self) -> Any:
             return _blank, (kind,), self.__getstate__()
 
-    return type(kind.__name__, (kind, Replayed), {})
+    return type(kind.__name__, (kind, Replayed), {"__module__": kind.__module__})
 
 
 def _blank(kind: type) -> Any:

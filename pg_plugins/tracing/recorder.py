@@ -52,6 +52,8 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         self._watched, self._copies, self._fail = watched, copies, fail
         self._given: set[int] = set()  # The storages of inputs, and of their values.
         self._values: dict[int, tuple[Tensor, Tensor, int]] = {}  # Tensor, value and version.
+        # For each storage, the first tensor that was seen of it, and any others just like that one.
+        self._wholes: dict[int, dict[int, Tensor]] = {}
         self._versions: Counter[int] = Counter()  # Counts the writes to each storage.
 
     def add_input(self, tensor: Tensor, like: Tensor) -> Tensor:
@@ -166,9 +168,21 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         elif are_watched:
             self.builder.overwrite(values[0], *self._lower(op, values, kwargs, result))
         else:
-            # The tensor gets a new value, and its other views go out of date.
-            self._versions[storage(result)] += 1
-            self._bind([result], self._lower(op, values, kwargs, result))
+            self._note_new_value(result, *self._lower(op, values, kwargs, result))
+
+    def _note_new_value(self, tensor: Tensor, value: Tensor) -> None:
+        """A tensor that it is a part of gets a new value too. Other views go out of date."""
+        b, wholes = self.builder, [*self._wholes[storage(tensor)].values()]
+        is_part = tensor.numel() < (whole := wholes[0]).numel() and tensor.dtype == whole.dtype
+        if is_part and whole.nbytes == whole.untyped_storage().nbytes():
+            new = b.adopt(whole.new_empty_strided(whole.shape, whole.stride()))
+            b.assign(new, self.value(whole))
+            b.assign(new.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), value)
+            wholes = [x for x in wholes if identity(x) == identity(whole)]  # `t_` may have run.
+        else:
+            wholes, new = [], value
+        self._versions[storage(tensor)] += 1
+        self._bind([tensor, *wholes], [value, *[new] * len(wholes)])
 
     def _lower(self, op: OpOverload, values: Any, kwargs: Any, result: Any) -> Sequence[Tensor]:
         b, name = self.builder, op.overloadpacket.__name__.removesuffix("_")
@@ -235,6 +249,9 @@ class OperatorRecorder(_torch.TorchDispatchMode):
 
     def _bind(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
+            wholes = self._wholes.setdefault(storage(tensor), {id(tensor): tensor})
+            if identity(tensor) == identity(next(iter(wholes.values()))):
+                wholes[id(tensor)] = tensor
             self._values[id(tensor)] = (tensor, value, self._versions[storage(tensor)])
 
 

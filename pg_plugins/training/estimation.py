@@ -38,6 +38,7 @@ class Estimation:
         ignored: Collection[str] = (),
     ) -> None:
         self.estimator = estimator
+        _ = estimator.tensor_keys  # Or TorchRL sets them in the first call, which prevents tracing.
         ignored = {*ignored, "value_network"}
         # These only watch the estimator. `alongside` gives each the function to call.
         self._traced = Traced(tuple, [estimator], ignored=ignored, device=device, enabled=trace)

@@ -11,7 +11,7 @@ from pg_plugins.training.rollout import Rollout
 
 
 class Sequences(Rollout):
-    """Its minibatches are ``[envs, steps]``. Each starts from the memory stored with its first step."""
+    """A minibatch is ``[envs, steps]``, and starts from the memory stored with its first step."""
 
     batch_dims = 2
 

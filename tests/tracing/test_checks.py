@@ -1,4 +1,4 @@
-"""Code that asks whether `all` or `any` of its data is in order, and usually gets one answer."""
+"""Code that branches on its data."""
 
 import numpy as np
 import pytest
@@ -16,11 +16,59 @@ def guarded(x):
     return [x + noise * torch.randn_like(x)]
 
 
-def test_the_usual_answer_is_replayed_and_the_other_runs_the_function():
-    traced = check(guarded, [(GOOD,), (BAD,)], replayed=None)
-    assert traced.status == "eager: a check of its data came out differently"
+def test_each_answer_is_replayed():
     check(guarded, [(GOOD,), (2 * GOOD,)])
-    check(guarded, [(BAD,), (GOOD,), (BAD,), (GOOD,)], replayed=None)
+    check(guarded, [(BAD,), (GOOD,), (BAD,), (GOOD,)])
+
+
+def test_a_fifth_way_through_the_branches_runs_the_function():
+    def doubled(x):
+        while x.sum() < 30:
+            x = 2 * x
+        return [x]
+
+    traced = check(doubled, [(n * GOOD,) for n in (16, 8, 4, 2, 8, 16, 2)])
+    assert traced(GOOD)[0].tolist() == [16, 32]
+    assert traced.status == "eager: a check of its data came out differently"
+
+
+@pytest.mark.parametrize("reads_it", [False, True])
+def test_a_write_before_a_branch_happens_once(reads_it):
+    count = torch.zeros(())
+
+    def function(x):
+        count.add_(1)
+        return [x * (2 if (x + count if reads_it else x).sum() > 10 else 3) + count]
+
+    traced = Traced(function, [count])
+    results = [traced(x)[0].tolist() for x in (GOOD, 10 * GOOD, GOOD, 10 * GOOD)]
+    assert results == [[4, 7], [22, 42], [6, 9], [24, 44]]
+    assert traced.replayed != reads_it
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_a_staged_function_may_branch_in_either_stage(scale):
+    def outer(x):
+        y = x * (2 if x.sum() > 10 else 3)
+        return lambda v: [y * v if v.sum() > 0 else y + v]
+
+    traced = Traced(outer, [])
+    assert traced.staged(GOOD)(GOOD)[0].tolist() == [3, 12]
+    call, y = traced.staged(scale * GOOD), {1: 3, 10: 20}[scale] * GOOD
+    results = [call(v)[0].tolist() for v in (GOOD, -GOOD, 2 * GOOD)]
+    assert results == [[*y * GOOD], [*y - GOOD], [*2 * y * GOOD]]
+
+
+def test_writes_to_parts_of_a_tensor_reach_the_whole():
+    def filled(x):
+        out, total = torch.empty(3, 2), 0
+        for row in reversed(range(3)):
+            total = out[row] = x + total / 2
+        before = out.clone()
+        out[:, 0].mul_(out[0, 1])
+        return [before, out]
+
+    check(filled, [(GOOD,), (2 * GOOD,)])
 
 
 def test_rows_of_a_larger_array_are_checked_too():

@@ -16,6 +16,7 @@ from pg_plugins.sb3.envs.final_observation import protect_workers
 from pg_plugins.sb3.envs.gymnasium_vector import from_vector_env
 from pg_plugins.sb3.envs.plain import PlainVecEnv
 from pg_plugins.sb3.envs.structure import is_nested
+from pg_plugins.sb3.envs.supersuit import from_supersuit, is_from_supersuit, make_seedable
 from pg_plugins.sb3.envs.torchrl_env import TorchRLVecEnv
 
 
@@ -29,7 +30,7 @@ def as_vec_env(env: gym.Env | VectorEnv | EnvBase | VecEnv) -> VecEnv:
     if isinstance(env, VecEnv):
         return env
     if isinstance(env, VectorEnv):
-        return from_vector_env(env)
+        return from_supersuit(env) if is_from_supersuit(env) else from_vector_env(env)
     if isinstance(env, EnvBase):
         return TorchRLVecEnv(env)
     return side_by_side([env if is_wrapped(env, Monitor) else Monitor(env)])
@@ -49,6 +50,7 @@ def side_by_side(envs: list[gym.Env]) -> VecEnv:
 
 def in_plain_spaces(env: Any, verbose: int, monitor_wrapper: bool) -> VecEnv:
     """Return any supported env as a VecEnv for whose spaces SB3 can build a policy."""
+    make_seedable(env)
     if isinstance(env, VectorEnv | EnvBase):
         env = as_vec_env(env)
     if isinstance(env, gym.Env | VecEnv) and not (

@@ -137,7 +137,8 @@ class ActorView(_View):
     then differentiates through every run of consecutive steps in its batch.
     """
 
-    # TorchRL's losses look for these two, which a `ProbabilisticActor` has.
+    # TorchRL's losses and its V-trace look for these, which a `ProbabilisticActor` has.
+    default_interaction_type, num_samples = InteractionType.RANDOM, None
     dist_sample_keys, log_prob_keys = ("action",), ("action_log_prob",)
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
