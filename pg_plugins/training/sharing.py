@@ -29,8 +29,10 @@ def shared(
     scales = isinstance(loss, PolicyLoss) and loss.normalize_advantage
     if scales:
         keys = loss.tensor_keys
-        advantage = np.array(on_host(data[keys.advantage])).ravel()
-        own = [Moments.of(advantage[rows]) for rows in batches]
+        given = on_host(data[keys.advantage])
+        advantage = given.reshape(len(given), -1).copy()  # It has a column for each agent.
+        width = advantage.shape[1] if loss.normalize_advantage_exclude_dims else 1
+        own = [Moments.of(advantage[rows].reshape(-1, width)) for rows in batches]
     else:
         own = [Moments(0.0, 0.0, len(rows)) for rows in batches]
     joint = list(map(Moments.pooled, zip_longest(*ranks.gather(own), fillvalue=_NO_ROWS)))
@@ -44,8 +46,9 @@ def shared(
         if n > 1:  # As in `standardized`.
             advantage[rows] = (advantage[rows] - mean) / (np.sqrt(var * n / (n - 1)) + 1e-8)
     if keys.weight in data:
-        advantage *= on_host(data[keys.weight]).ravel()
-    return shares, {keys.scaled_advantage: _beside(data[keys.advantage], advantage)} | data
+        advantage *= on_host(data[keys.weight]).reshape(len(given), -1)
+    scaled = _beside(data[keys.advantage], advantage.reshape(given.shape))
+    return shares, {keys.scaled_advantage: scaled} | data
 
 
 def side_by_side(ranks: Ranks, estimate: Callable[[Arrays], list[Any]], steps: Arrays) -> list[Any]:

@@ -1,4 +1,4 @@
-"""TorchRL's own losses and estimators in our algorithms. Our parts, which follow SB3, are the truth."""
+"""TorchRL's own losses and estimators in our algorithms. Ours, which follow SB3, are the truth."""
 
 import copy
 import io
