@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.contenders import algorithm
 from benchmarks.timing import header, row
+from pg_plugins.runs.envs import make_envs
+from pg_plugins.runs.evaluation import play
+from pg_plugins.runs.settings import Settings
 from pg_plugins.runs.workers import Workers
 
 POINTS = 4
@@ -35,8 +36,9 @@ def curve(folder: Path, library: str, name: str, env: str, steps: int, seed: int
         for point in range(1, POINTS + 1):
             model.learn(steps * point // POINTS - model.num_timesteps, reset_num_timesteps=False)
             points.append(float(np.mean([episode["r"] for episode in model.ep_info_buffer])))
-        score, _ = evaluate_policy(model, make_vec_env(env, 20, seed=1000 + seed), 20)
-        file.write_text(json.dumps([*points, float(score)]))
+        with closing(make_envs(Settings(name, env), 20, training=False)) as envs:
+            score = play(model, envs, 20, seed=1000 + seed)
+        file.write_text(json.dumps([*points, score.mean_return]))
     return json.loads(file.read_text())
 
 

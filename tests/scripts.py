@@ -1,7 +1,7 @@
 """Runs a script in a process of its own, without waiting for torch to be imported each time.
 
-The process is a fork of a server that has imported only other projects' libraries. So the script
-still imports this package afresh, and nothing that it does reaches the next script.
+The process is a fork of a server that has imported other projects' libraries. So the script
+still imports our algorithms afresh, and nothing that it does reaches the next script.
 """
 
 import atexit
@@ -15,7 +15,10 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-LIBRARIES = ["torch._dynamo", "stable_baselines3", "sb3_contrib", "tensordict.nn", "optuna"]
+LIBRARIES = [
+    *("torch._dynamo", "stable_baselines3", "sb3_contrib", "optuna", "matplotlib.figure"),
+    "pg_plugins._torchrl",  # TorchRL, without its changes to the process.
+]
 
 
 def run_script(code, folder):

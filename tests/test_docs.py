@@ -19,7 +19,8 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_code_runs(name, tmp_path):
-    run_script(SCRIPTS[name], tmp_path)
+    # Two updates run all the code that fifty do.
+    run_script(re.sub(r"learn\(\d+0_000\b", "learn(4096", SCRIPTS[name]), tmp_path)
 
 
 def test_a_script_that_fails_is_noticed(tmp_path):

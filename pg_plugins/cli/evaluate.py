@@ -2,16 +2,14 @@
 
 import argparse
 
-from pg_plugins.cli.options import add_settings_options, overrides, path
-from pg_plugins.runs.folder import model_at, settings_beside
-from pg_plugins.runs.settings import (
-    EVALUATION_EPISODES,
-    EVALUATION_SEED,
-    read_settings,
-    whole_number,
-)
+from pg_plugins.cli.options import add_settings_options, model_settings, overrides, path
+from pg_plugins.runs.folder import model_at
+from pg_plugins.runs.settings import EVALUATION_EPISODES, EVALUATION_SEED, whole_number
 
-_CHANGEABLE = ("algo", "env", "env_kwargs", "device")
+_CHANGEABLE = (
+    *("algo", "env", "env_kwargs", "device"),
+    *("env_wrapper", "vec_env_wrapper", "frame_stack"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     episodes, seed = (whole_number(name, getattr(arguments, name)) for name in ("episodes", "seed"))
     model = model_at(arguments.model)
-    config = settings_beside(model)
-    if config is None and not (arguments.algo and arguments.env):
-        raise ValueError(f"{model} has no settings.yaml beside it: pass --algo and --env")
     changes = overrides(arguments, "algo", "env")
     for key, _ in changes:
         if key.partition(".")[0] not in _CHANGEABLE:
             raise ValueError(f"evaluate can set only {', '.join(_CHANGEABLE)}, not {key!r}")
-    settings = read_settings(config, changes)
+    settings = model_settings(model, changes)
     if arguments.video and arguments.video.suffix.lower() != ".mp4":
         raise ValueError(f"the video's name must end in .mp4, not {arguments.video}")
     if arguments.video and arguments.video.exists():

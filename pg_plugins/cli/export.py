@@ -4,9 +4,8 @@ import argparse
 import sys
 from contextlib import closing
 
-from pg_plugins.cli.options import add_settings_options, overrides, path
-from pg_plugins.runs.folder import model_at, settings_beside
-from pg_plugins.runs.settings import read_settings
+from pg_plugins.cli.options import add_settings_options, model_settings, overrides, path
+from pg_plugins.runs.folder import model_at
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,17 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     file = model_at(arguments.model)
-    config = settings_beside(file)
-    if config is None and not (arguments.algo and arguments.env):
-        raise ValueError(f"{file} has no settings.yaml beside it: pass --algo and --env")
-    settings = read_settings(config, [("device", "cpu"), *overrides(arguments, "algo", "env")])
+    settings = model_settings(file, [("device", "cpu"), *overrides(arguments, "algo", "env")])
 
     from pg_plugins.exporting import write_onnx
     from pg_plugins.runs.envs import make_envs
     from pg_plugins.runs.models import load_model
 
     # The model file does not say how the env lays out its images, or what wraps it.
-    with closing(make_envs(settings, 1)) as env:
+    with closing(make_envs(settings)) as env:
         model = load_model(file, settings, env, arguments.trust)
         exported = write_onnx(model, arguments.out)  # type: ignore[arg-type]
     print(f"Wrote {arguments.out}, which agrees with `predict` of {file}\n{exported.table}")

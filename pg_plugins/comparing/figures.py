@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from pg_plugins.comparing.groups import Group
+from pg_plugins.comparing.runs import TRAINING
 from pg_plugins.reports.plots import BLUE, ORANGE, label_progress, new_figure
 from pg_plugins.reports.statistics import typical_score
 
@@ -66,17 +67,18 @@ def learning_curves(groups: list[Group], kind: str) -> Figure | None:
 def band_of(group: Group, kind: str, column: int) -> np.ndarray | None:
     """Steps (column 0) or seconds (1), with the interquartile mean there and its interval.
 
-    It spans only what all its runs span, since it would jump wherever one began or ended. So
-    that an unfinished run does not cut it short, those count only if no run has a score.
+    Every seed counts at every point, or the curve would jump wherever one began or ended. Seeds
+    differ in pace, so one that has finished keeps its last return. Its first return in training
+    is the untrained policy's, and stands for the time before too. Unfinished runs count only if
+    no run has a score, and only as far as all of them go.
     """
-    runs = [run for run in group.runs if run.is_scored] or group.runs
-    curves = [_points(run.curves[kind], column) for run in runs]
+    scored = [run for run in group.runs if run.is_scored]
+    curves = [_points(run.curves[kind], column) for run in scored or group.runs]
     if not (curves := [(x, y) for x, y in curves if len(x)]):
         return None
-    end = min(x[-1] for x, _ in curves)
-    start = max(x[0] for x, _ in curves)
-    # If the runs share no span, one point between them has the nearest return of each.
-    grid = np.linspace(start, end, _POINTS) if start < end else np.array([(start + end) / 2])
+    start = (min if kind == TRAINING else max)(x[0] for x, _ in curves)
+    end = (max if scored else min)(x[-1] for x, _ in curves)
+    grid = np.linspace(start, end, _POINTS) if start < end else np.array([start])
     returns = np.transpose([np.interp(grid, x, y) for x, y in curves])
     return np.array([grid, *zip(*(astuple(typical_score(at)) for at in returns), strict=True)])
 

@@ -62,7 +62,8 @@ def differing(groups: list[Group]) -> list[str]:
 
 def shown(value: Any) -> str:
     """A name or a setting, with escapes for what would upset a terminal or a figure."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    short = json.loads(json.dumps(value), parse_float=lambda x: float(f"{float(x):.6g}"))
+    text = value if isinstance(value, str) else json.dumps(short, ensure_ascii=False)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

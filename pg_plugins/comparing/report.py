@@ -49,8 +49,8 @@ def _sections(groups: list[Group], level: int) -> Iterator[str]:
     for kind, meaning in _CURVES.items():
         if figure := figures.learning_curves(groups, kind):
             note = (
-                f"{meaning} A line is the interquartile mean as far as all its seeds go, and a "
-                "band is the 95% interval at each point."
+                f"{meaning} A line is the interquartile mean, and a band is the 95% interval at "
+                "each point. A seed that has finished keeps its last return."
             )
             if lacking := [g.name for g in groups if not any(len(r.curves[kind]) for r in g.runs)]:
                 note += f" There is no such curve for: {'; '.join(lacking)}."

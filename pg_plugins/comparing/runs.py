@@ -1,6 +1,7 @@
 """Finds the runs that the user named, and reads what they left."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,14 +79,21 @@ def _read(model: Path, is_named: bool) -> Run:
     if folder.origin.exists():
         settings["from"] = read_config(folder.origin).get("model")
     seed = settings.pop("seed", None)
-    score = _saved_score(folder, settings.get("steps")) if model == folder.model else None
+    end, result = math.inf, folder.result
+    if kept := re.fullmatch(r"model-(\d+)\.zip", model.name):  # The run went further since.
+        end = settings["steps"] = int(kept[1])
+        result = folder.kept(result, int(kept[1]))
+    is_reported = kept or model in (folder.model, folder.best_model)
+    score = _saved_score(result, model == folder.best_model) if is_reported else None
     if score is None and is_named:
         score = evaluate(model, read_settings(folder.settings, [("device", "cpu")])).mean_return
     curves = {
         EVALUATION: read_curve(folder.evaluations, ("steps", "seconds", "mean_return")),
         TRAINING: read_curve(folder.log, (STEPS, "time/time_elapsed", RETURN)),
     }
-    curves = {kind: rows[np.isfinite(rows[:, 2])] for kind, rows in curves.items()}
+    curves = {
+        kind: rows[np.isfinite(rows[:, 2]) & (rows[:, 0] <= end)] for kind, rows in curves.items()
+    }
     return Run(folder.path, seed, settings | {"model": model.name}, score, curves)
 
 
@@ -98,12 +106,13 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", unquoted(value)
 
 
-def _saved_score(folder: RunFolder, steps: Any) -> float | None:
-    if not folder.result.exists():
+def _saved_score(file: Path, of_best: bool) -> float | None:
+    """The return that a run's final report gave its last or its best model, if any."""
+    if not file.exists():
         return None
-    result = {key: unquoted(value) for key, value in read_config(folder.result).items()}
-    for key in ("mean_return", "steps"):
-        if type(result.get(key)) not in (int, float):
-            raise ValueError(f"{folder.result} has no number for {key}")
-    is_being_extended = isinstance(steps, int | float) and result["steps"] < steps
-    return None if is_being_extended else float(result["mean_return"])
+    result = read_config(file).get("best") if of_best else read_config(file)
+    if not isinstance(result, dict):
+        return None
+    if type(score := unquoted(result.get("mean_return"))) not in (int, float):
+        raise ValueError(f"{file} has no number for mean_return")
+    return float(score)

@@ -142,10 +142,13 @@ class EnvMaker:
 
     def _monitored(self, env: gym.Env, monitors: list[Listed], index: int) -> gym.Env:
         options = monitors[0].placed(self.folder) if monitors else {}
-        if index and options.get("filename"):
-            file = Path(options["filename"])
-            options["filename"] = str(file.with_name(f"{index}.{file.name}"))
         kind = monitors[0].make if monitors and monitors[0].is_a(Monitor) else Monitor
+        if name := options.get("filename"):
+            file = Path(name if name.endswith(Monitor.EXT) else f"{name}.{Monitor.EXT}")
+            file = file.with_name(f"{index}.{file.name}") if index else file
+            options["filename"] = str(file)
+            if file.exists() and kind is Monitor:  # A resumed run keeps its earlier episodes.
+                options.setdefault("override_existing", False)
         return Listed("env_wrapper", kind.__name__, kind, options, ()).build(env)
 
     def _vector_wrapped(self, envs: VecEnv) -> VecEnv:

@@ -140,8 +140,9 @@ def _stock(argument: str, name: str, choices: dict[str, type]) -> type | None:
         found = getattr(import_module(module), last)
     except (ImportError, AttributeError) as error:
         raise LookupError(error) from None
-    is_wrapper = isinstance(found, type) and is_within(found.__module__, _WRAPPER_MODULES)
-    return found if is_wrapper else None
+    # Any base will do, since importing the Zoo puts a subclass in the place of `TimeLimit`.
+    homes = (base.__module__ for base in getattr(found, "__mro__", ()))
+    return found if any(is_within(home, _WRAPPER_MODULES) for home in homes) else None
 
 
 def _choices(argument: str) -> dict[str, type]:

@@ -77,6 +77,8 @@ class Request:
         wanted = self._wanted(folder, saved)
         longer = replace(saved, steps=max(saved.steps, wanted.steps))
         found = completed(longer, self._env[0]).differences(wanted)
+        # Another algorithm or env changes many settings, which would bury the cause.
+        found = [phrase for phrase in found if phrase.startswith(("algo ", "env "))] or found
         model, has_begun = folder.saved_origin(), folder.model.exists()
         if self.origin and has_begun and model != self.origin.model.resolve():
             found.append(f"start was {model or 'from scratch'}, not {self.origin.model}")

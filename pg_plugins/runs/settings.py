@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.yaml_data import read_yaml, unquoted
-from pg_plugins.runs.zoo_files import is_zoo_file, translated, zoo_entry
+from pg_plugins.runs.zoo_files import is_zoo_file, translated, with_monitor_listed, zoo_entry
 
 _CLASS_NAMES = "A2C NPG PPO REINFORCE TRPO ActorCritic MaskablePPO RecurrentPPO"
 ALGORITHMS = {name.lower(): name for name in _CLASS_NAMES.split()}  # by their names in settings
@@ -133,7 +133,7 @@ def read_data(config: Path | None, overrides: Iterable[tuple[str, Any]]) -> dict
     for override in overrides:
         for key, value in translated(dict([override])).items():
             data = assigned(data, key.split("."), value)
-    return data
+    return with_monitor_listed(data)
 
 
 def _from_zoo_file(path: Path, entries: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import inspect
 import re
 from annotationlib import Format
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from pg_plugins.runs.named import FUNCTIONS, is_stock, named_class, named_function
@@ -18,12 +19,17 @@ from pg_plugins.runs.yaml_data import unquoted
 _RESULTS: dict[str, type] = {
     "env_wrapper": gym.Env,
     "vec_env_wrapper": VecEnv,
-    "callback": BaseCallback,
+    "callback": callbacks.BaseCallback,
 }
 # These are all the arguments with which Gymnasium's and SB3's wrappers and callbacks name files.
 _PATHS = ("video_folder", "filename", "save_path", "log_path", "best_model_save_path")
 _PREFIX = "name_prefix"
 _RUNNING = (VecNormalize, gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward)
+_EVALUATING = (
+    callbacks.EvalCallback,
+    callbacks.StopTrainingOnRewardThreshold,
+    callbacks.StopTrainingOnNoModelImprovement,
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,11 @@ class Listed:
         if folder is None:
             return arguments
         for key in self.paths:
-            path = (folder / self.arguments[key]).resolve()
+            path = folder / self.arguments[key]
+            if key == "video_folder":  # A resumed run numbers its videos from the start again.
+                paths = chain([path], (Path(f"{path}-{number}") for number in count(2)))
+                path = next(each for each in paths if not any(each.glob("*.mp4")))
+            path = path.resolve()
             if folder.resolve() not in path.parents:  # A link leads out.
                 raise _outside(self.name, key, self.arguments[key])
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,6 +91,11 @@ def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
             f"{name} keeps running statistics, which the model would be saved without. Leave it "
             "out, and set normalize_observations or normalize_rewards"
         )
+    if make in _EVALUATING:
+        raise ValueError(
+            f"{name} needs an env to evaluate on, which settings cannot give it. A run is "
+            "evaluated anyway. For more, name a subclass of EvalCallback that makes its own env"
+        )
     # A subclass of the user's passes these on to its stock base.
     stock = {p for base in bases for p in inspect.signature(base.__init__).parameters}
     given = [argument for argument in arguments if argument in stock]
@@ -91,8 +106,8 @@ def _checked(key: str, name: str, arguments: dict[str, Any]) -> Listed:
             raise _outside(name, argument, value)
         if argument == _PREFIX and not (_is_inner_path(value) and Path(value).name == value):
             raise ValueError(f"{name}: {_PREFIX} must be a file's name alone, not {value!r}")
-        if argument in FUNCTIONS and isinstance(value, str):
-            arguments[argument] = named_function(argument, value)
+        if argument in FUNCTIONS and not (value is None or callable(value)):
+            arguments[argument] = named_function(argument, str(value))
         if argument == "shape" and isinstance(value, list):  # YAML has no tuples.
             arguments[argument] = tuple(value)
     signature = inspect.signature(make, annotation_format=Format.STRING)

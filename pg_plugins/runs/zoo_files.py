@@ -59,6 +59,19 @@ def translated(data: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
+def with_monitor_listed(data: dict[str, Any]) -> dict[str, Any]:
+    """Settings in which a listed `VecMonitor` hands the Zoo's `monitor_kwargs` to the Monitor.
+
+    An `env_wrapper` would take the place of a preset's, such as Atari's.
+    """
+    data = dict(data)
+    if arguments := data.pop("monitor_kwargs", None):
+        others = data.get("vec_env_wrapper") or []
+        monitor = {"stable_baselines3.common.vec_env.VecMonitor": arguments}
+        data["vec_env_wrapper"] = [monitor, *(others if isinstance(others, list) else [others])]
+    return data
+
+
 def _normalization(given: Any) -> dict[str, Any]:
     value = unquoted(given)
     value = parse_python(value, "normalize") if isinstance(value, str) else value

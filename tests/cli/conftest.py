@@ -2,6 +2,7 @@ import pytest
 
 from pg_plugins.cli import main
 from pg_plugins.presets import catalog
+from pg_plugins.runs.curve import draw_curve
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def presets(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys, presets):
+def cli(tmp_path, monkeypatch, capsys, presets, no_curve):
     """Runs the command in an empty folder, checks its status and returns what it printed."""
     monkeypatch.chdir(tmp_path)
 
@@ -29,6 +30,11 @@ def cli(tmp_path, monkeypatch, capsys, presets):
 def no_curve(monkeypatch):
     """Drawing takes longer than a tiny run."""
     monkeypatch.setattr("pg_plugins.runs.training.draw_curve", lambda *_: None)
+
+
+@pytest.fixture
+def draws_curve(monkeypatch, no_curve):
+    monkeypatch.setattr("pg_plugins.runs.training.draw_curve", draw_curve)
 
 
 @pytest.fixture

@@ -24,8 +24,6 @@ from tests.cli.helpers import (
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("no_curve")
-
 RUN = Path("run")
 TRAIN = ["train", *TINY, "--env", "CliCountdown-v0", "--seed", 0, "--out", RUN]
 RELEASED = Path(__file__).parent / "fixtures"  # `AS_RELEASED --steps 64` made these in version 0.1.

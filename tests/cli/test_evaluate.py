@@ -7,6 +7,7 @@ import stable_baselines3
 from moviepy import VideoFileClip
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecFrameStack
 from torch import nn
 
 from pg_plugins.cli import main
@@ -44,6 +45,13 @@ def test_a_stock_model_scores_as_in_sb3(cli):
     assert f"{mean:.2f} +/- {std:.2f}" in cli("evaluate", "stock.zip", *options).out
 
 
+def test_a_model_from_python_is_given_its_wrappers(cli):
+    stacked = VecFrameStack(make_vec_env(Countdown), 2)
+    stable_baselines3.PPO("MlpPolicy", stacked).save("stacked.zip")
+    options = ["--algo", "ppo", "--env", "CliCountdown-v0", "--set", "frame_stack=2"]
+    assert "Mean return 5.00" in cli("evaluate", "stacked.zip", *options).out
+
+
 def test_a_file_that_holds_code_needs_trust(cli):
     model = stable_baselines3.PPO("MlpPolicy", "CartPole-v1")
     model.policy_kwargs["activation_fn"] = lambda: nn.Tanh()
@@ -55,7 +63,7 @@ def test_a_file_that_holds_code_needs_trust(cli):
     assert "Mean return" in cli(*command, "--trust").out
 
 
-def test_an_endless_episode_is_cut(cli, monkeypatch):
+def test_an_endless_episode_is_cut(cli, monkeypatch, draws_curve):
     monkeypatch.setattr(envs, "MAX_EPISODE_STEPS", 7)
     endless = ["--env", "CliCountdown-v0", "--set", "env_kwargs.length=-1"]
     printed = cli("train", *TINY, *endless, "--steps", 32).out

@@ -11,8 +11,6 @@ from pg_plugins import A2C, PPO
 from pg_plugins.runs.yaml_data import read_yaml
 from tests.cli.helpers import TINY, Countdown, logged_steps, weights
 
-pytestmark = pytest.mark.usefixtures("no_curve")
-
 NEW = Path("new")
 TRAIN = ["train", *TINY, "--env", "CliCountdown-v0", "--steps", 32]
 FROZEN = ["--set", "learning_rate=0", "--out", NEW]

@@ -1,15 +1,16 @@
 """What only a real process shows: its imports, and how it takes signals."""
 
+import multiprocessing
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from pg_plugins import PPO
+from pg_plugins.cli import main
 from tests.cli.helpers import TINY, log_column, logged_steps
 
 PROGRAM = [sys.executable, "-m", "pg_plugins"]
@@ -17,16 +18,10 @@ RUN = Path("run")
 TRAIN = ["train", *TINY, "--env", "CartPole-v1", "--no-preset", "--out", str(RUN)]
 
 
-@contextmanager
-def checkpointed_process(*arguments):
-    with subprocess.Popen([*PROGRAM, *arguments], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while not (RUN / "model.zip").exists():
-                assert process.poll() is None, process.stderr.read()
-                time.sleep(0.005)
-            yield process
-        finally:
-            process.kill()
+def wait_for_checkpoint(is_running):
+    while not (RUN / "model.zip").exists():
+        assert is_running()
+        time.sleep(0.005)
 
 
 @pytest.mark.parametrize(
@@ -50,10 +45,14 @@ def test_help_and_bad_settings_import_nothing_heavy(command, status, answer):
 
 def test_ctrl_c_keeps_the_model_and_no_one_shares_the_folder(cli):
     command = [*TRAIN, "--steps", "1e8"]
-    with checkpointed_process(*command) as process:
-        assert "in use by another process" in cli(*command, status=1).err
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=120)
+    with subprocess.Popen([*PROGRAM, *command], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for_checkpoint(lambda: process.poll() is None)
+            assert "in use by another process" in cli(*command, status=1).err
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()
     assert process.returncode == 130
     assert "Traceback" not in errors
     assert f"saved step {PPO.load(RUN / 'model.zip').num_timesteps:,} " in errors
@@ -61,8 +60,11 @@ def test_ctrl_c_keeps_the_model_and_no_one_shares_the_folder(cli):
 
 def test_the_same_command_resumes_after_a_kill(cli):
     command = [*TRAIN, "--steps", "4096", "--set", "learning_rate={start: 1e-3, end: 0}"]
-    with checkpointed_process(*command) as process:
-        process.kill()
+    process = multiprocessing.get_context("fork").Process(target=main, args=[command])
+    process.start()
+    wait_for_checkpoint(process.is_alive)
+    process.kill()
+    process.join()
     assert "Resuming from step" in cli(*command).err
     steps = range(32, 4097, 32)
     assert logged_steps(RUN) == list(steps)

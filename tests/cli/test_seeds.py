@@ -12,8 +12,6 @@ from pg_plugins import PPO
 from pg_plugins.runs.yaml_data import read_yaml
 from tests.cli.helpers import TINY, contents, logged_steps, weights
 
-pytestmark = pytest.mark.usefixtures("no_curve")
-
 OUT = Path("out")
 TRAIN = ["train", *TINY, "--env", "CartPole-v1", "--steps", 64, "--out", OUT]
 

@@ -21,7 +21,7 @@ def at_step(monkeypatch, step, action):
     monkeypatch.setattr(Countdown, "on_step", lambda _: next(steps) == step and action())
 
 
-def test_a_run_leaves_its_files_and_says_where(cli):
+def test_a_run_leaves_its_files_and_says_where(cli, draws_curve):
     printed = cli(*COUNTDOWN, "--set", "env_kwargs.reward=2", "--set", "n_envs=2")
     assert "Mean return 10.00 +/- 0.00" in printed.out
     assert "mean return 10" in printed.err
@@ -43,7 +43,8 @@ def test_the_saved_settings_reproduce_a_run_with_a_drawn_seed(cli):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_takes_its_saved_settings_back(cli, algo):
     env = "CliGates-v0" if algo == "maskableppo" else "CliCountdown-v0"
-    cli("train", "--algo", algo, "--env", env, "--steps", 1, "--out", RUN)
+    short = ["--set", "n_steps=128"] * (algo not in ("a2c", "actorcritic", "reinforce"))
+    cli("train", "--algo", algo, "--env", env, "--steps", 1, "--out", RUN, *short)
     cli("train", "--config", RUN / "settings.yaml", "--out", "again")
     assert log_column(RUN, "rollout/ep_rew_mean") == [5]
     assert read_yaml(RUN / "settings.yaml") == read_yaml(Path("again/settings.yaml"))
@@ -89,6 +90,7 @@ def test_a_long_log_is_thinned_and_ends_at_the_last_update(cli, monkeypatch):
     [
         ([], "holds a finished run"),
         (["--set", "n_epochs=2"], "n_epochs is 1, not 2"),
+        (["--algo", "trpo"], "whose algo is 'ppo', not 'trpo'. Choose"),
     ],
 )
 def test_a_finished_run_is_left_alone(cli, change, message):
@@ -136,7 +138,7 @@ def test_a_reward_of_nan_gets_one_line_too(cli):
         test_a_mistake_gets_one_line_and_leaves_no_folder(cli, arguments, "reward")
 
 
-def test_an_interrupt_keeps_exactly_the_finished_updates(cli, monkeypatch):
+def test_an_interrupt_keeps_exactly_the_finished_updates(cli, monkeypatch, draws_curve):
     cli(*COUNTDOWN, "--seed", "1", "--steps", "64", "--out", "two-updates")
     at_step(monkeypatch, 80, lambda: signal.raise_signal(signal.SIGTERM))
     assert "saved step 64 in run/model.zip" in cli(*COUNTDOWN, "--seed", "1", status=143).err
@@ -223,14 +225,14 @@ def test_the_seeds_of_the_envs_fit_a_signed_32_bit_int_if_the_runs_seed_does(cli
 
 
 @pytest.mark.parametrize("algo", [TINY, ["--algo", "reinforce"]])
-def test_the_progress_bar_ends_at_the_steps_that_were_taken(cli, no_curve, algo):
+def test_the_progress_bar_ends_at_the_steps_that_were_taken(cli, algo):
     printed = cli("train", *algo, "--env", "CliCountdown-v0", "--steps", 101, "--out", RUN).err
     taken = read_yaml(RUN / "result.yaml")["steps"]
     assert taken > 101
     assert f" {taken}/{taken} [" in printed.rpartition("|")[2]
 
 
-def test_a_run_says_that_its_rewards_are_huge(cli, no_curve):
+def test_a_run_says_that_its_rewards_are_huge(cli):
     printed = cli(*COUNTDOWN, "--set", "env_kwargs.reward=-1e6").out
     assert "Rewards are huge, about 1e+06. Try --set normalize_rewards=true" in printed
     assert log_column(RUN, "rollout/largest_observation") == [1] * 4

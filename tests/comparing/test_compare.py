@@ -77,7 +77,7 @@ def test_unfinished_and_diverged_runs(compare):
     write("c", [2], steps=2000)
     write("d", [float("inf")], algo="trpo")
     write("e", [5], algo="npg")
-    Path("e/seed-0/result.yaml").write_text("{steps: 500, mean_return: 5}")  # It is being extended.
+    Path("e/seed-0/result.yaml").rename("e/seed-0/result-1000.yaml")  # It is being extended.
     text = compare(".", "--out", "report.html")
     assert "PPO, steps=1000 3 of 4 1,000 14.00 [" in text  # The NaN counts as 2.
     for name in ("A2C", "TRPO", "NPG"):
@@ -91,6 +91,17 @@ def test_unfinished_and_diverged_runs(compare):
         assert (x[0], x[-1]) == (end / 4, end)
         np.testing.assert_allclose([low, middle, high], np.outer([10, 20, 30], x / end))
     assert band_of(unfinished, TRAINING, 0)[0, -1] == 500
+
+
+def test_seeds_of_different_pace_keep_their_whole_curve(compare):
+    write("run", [1, 1])
+    Path("run/seed-0/progress.csv").write_text(f"{LOG}1,0,0.5\n2,10,1.5\n")
+    Path("run/seed-1/progress.csv").write_text(f"{LOG}1,0,2.5\n2,20,3.5\n")
+    [[group]] = groups_by_env(read_runs([Path("run")])).values()
+    seconds, returns, *_ = band_of(group, TRAINING, 1)
+    np.testing.assert_allclose(
+        np.interp([0.5, 1, 2, 3, 3.5], seconds, returns), [0, 2.5, 5, 10, 15]
+    )
 
 
 def test_rows_within_a_whole_second_keep_their_order(compare):
@@ -134,6 +145,22 @@ def test_a_named_file_is_played(compare):
     text = compare("run", "run/seed-0/best_model.zip")
     assert "PPO, model.zip 1 1,000 123.0 run" in text
     assert "PPO, best_model.zip 1 1,000 5.000 run" in text
+
+
+def test_a_reported_score_is_used_without_playing(compare):
+    write("run", [1], learning_rate=0.1 + 0.2)
+    write("other", [1], learning_rate=1e-5 / 3)
+    assert "learning_rate=3.33333e-06 " in compare("run", "other")
+    folder = Path("run/seed-0")
+    # A callback ended this run early.
+    (folder / "result.yaml").write_text("{steps: 900, mean_return: 7, best: {mean_return: 8}}")
+    (folder / "result-500.yaml").write_text("{steps: 500, mean_return: 3}")
+    models = [folder / "best_model.zip", folder / "model-500.zip"]
+    for model in models:
+        model.touch()
+    runs = read_runs([folder, *models])
+    ends = [(run.score, run.settings["steps"], run.curves[TRAINING][-1, 0]) for run in runs]
+    assert ends == [(7, 1000, 1000), (8, 1000, 1000), (3, 500, 500)]
 
 
 def test_bad_input_gets_one_line_and_changes_nothing(compare):

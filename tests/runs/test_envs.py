@@ -94,6 +94,7 @@ def test_frames_are_stacked():
         ("env_wrapper: gymnasium.wrappers.FrameStack", "renamed"),
         ("env_wrapper: gymnasium.wrappers.NormalizeObservation", "set normalize_observations"),
         (f"vec_env_wrapper: {SB3}.vec_env.VecNormalize", "set normalize_observations"),
+        ("env_wrapper: {gymnasium.wrappers.TransformReward: {func: 2}}", "unknown func '2'"),
         ("frame_stack: 0", "frame_stack must be a whole number"),
     ],
 )
@@ -148,15 +149,22 @@ def test_stock_writers_write_in_the_run_or_nowhere(tmp_path, monkeypatch):
         callback:
           {SB3}.callbacks.CheckpointCallback: {{save_freq: 10, save_path: saved}}
     """)
-    for folder in (None, tmp_path / "run"):
+    for folder in (None, tmp_path / "run", tmp_path / "run"):  # The last is a resumed run.
         with OwnCode.of([f"{SB3}.callbacks"]).active():
             callbacks = make_callbacks(given, folder)
         with closing(make_envs(given, folder=folder)) as env:
             build_model(given, env).learn(20, callbacks)
     assert not [*work.iterdir()]
-    assert (folder / "videos" / "rl-video-episode-0.mp4").exists()
+    for videos in ("videos", "videos-2"):
+        assert (folder / videos / "rl-video-episode-0.mp4").exists()
     assert (folder / "saved" / "rl_model_20_steps.zip").exists()
-    assert load_results(folder / "logs")["r"].tolist() == [6, 6]
+    assert load_results(folder / "logs")["r"].tolist() == [6] * 4
+
+
+def test_a_callback_that_settings_cannot_give_an_env_is_refused():
+    given = settings(f"callback: {SB3}.callbacks.StopTrainingOnRewardThreshold")
+    with OwnCode.of([f"{SB3}.callbacks"]).active(), pytest.raises(ValueError, match="needs an env"):
+        make_callbacks(given)
 
 
 def test_an_atari_score_is_a_whole_games_unclipped_points():

@@ -14,7 +14,7 @@ import pg_plugins
 from pg_plugins.cli import main
 from pg_plugins.runs.envs import make_envs
 from pg_plugins.runs.models import build_model, completed, load_model
-from pg_plugins.runs.named import named_class
+from pg_plugins.runs.named import by_name, named_class
 from pg_plugins.runs.own_code import OwnCode
 from pg_plugins.runs.settings import Settings, read_settings
 from pg_plugins.tuning import session, tune
@@ -62,7 +62,7 @@ def test_every_part_may_be_the_users_and_loads_again(imported, tmp_path):
     ("key", "name", "message"),
     [
         ("env_wrapper", "mine.rmtree", "defined in shutil"),
-        ("env_wrapper", "mine.TimeLimit", "defined in gymnasium.wrappers.common"),
+        ("env_wrapper", "mine.Monitor", "defined in stable_baselines3.common.monitor"),
         ("env_wrapper", "mine.os.system", "add --import mine.os"),
         ("env_wrapper", "os.system", "add --import os"),
         ("env_wrapper", "this.s", "add --import this"),
@@ -87,6 +87,15 @@ def test_a_name_must_be_defined_there_and_of_the_right_kind(imported, key, name,
 
 def test_the_users_class_may_share_a_stock_name(imported):
     assert named_class("features_extractor_class", "mine.NatureCNN") is imported.NatureCNN
+    assert [*by_name({"features_extractor_class": imported.NatureCNN}).values()] == [
+        "mine.NatureCNN"
+    ]
+
+
+def test_a_stock_wrapper_that_the_zoo_has_patched_is_still_stock(monkeypatch):
+    patched = type("PatchedTimeLimit", (TimeLimit,), {"__module__": "rl_zoo3.gym_patches"})
+    monkeypatch.setattr("gymnasium.wrappers.TimeLimit", patched)
+    assert named_class("env_wrapper", "gymnasium.wrappers.TimeLimit") is patched
 
 
 def test_a_module_is_out_of_reach_once_its_command_is_over(mine, monkeypatch):

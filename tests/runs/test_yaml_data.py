@@ -66,6 +66,8 @@ DATA = st.recursive(
 )
 
 
+# Hypothesis looks for what holds its own generator, and cannot see into objects that gc has frozen.
+@pytest.mark.filterwarnings("ignore:It looks like `register_random`")
 @settings(derandomize=True, deadline=None, database=None)
 @given(DATA)
 def test_what_is_written_is_read_back_by_us_and_by_pyyaml(data):

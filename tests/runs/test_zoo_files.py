@@ -68,6 +68,15 @@ def test_overrides_reach_into_the_zoos_text():
     assert (settings.steps, settings.arguments["normalize_observations"]) == (5, False)
 
 
+def test_monitor_kwargs_reach_the_monitor():
+    settings = entry("a2c", "FrozenLake-v1", ("monitor_kwargs", "dict(info_keywords=('prob',))"))
+    with closing(make_envs(settings, 1)) as envs:
+        envs.reset()
+        while "episode" not in (info := envs.step([1])[3][0]):
+            pass
+    assert info["episode"]["prob"] == pytest.approx(1 / 3)
+
+
 def test_a_fallback_is_announced(capsys):
     assert entry("ppo", "Hopper-v5").arguments == {}
     assert re.search("'default' .* has one for Hopper-v4", capsys.readouterr().err)

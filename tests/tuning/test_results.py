@@ -6,6 +6,7 @@ from functools import partial
 
 import optuna
 import pytest
+import torch
 import yaml
 from torch import nn
 
@@ -155,12 +156,9 @@ def test_each_stage_is_scored_on_its_own_seeds_and_text_stays_text(tmp_path):
 
 @pytest.mark.usefixtures("no_report")
 def test_a_class_is_taken_if_best_yaml_can_name_it(tmp_path):
-    class ReLU(nn.ReLU):
-        pass
-
     run = partial(tune, "a2c", Bandit, out=tmp_path, trials=1, **TINY)
     with pytest.raises(ValueError, match="plain data, with classes by name"):
-        run(policy_kwargs={"activation_fn": ReLU})
+        run(policy_kwargs={"optimizer_kwargs": {"eps": torch.tensor(1e-5)}})
     result = run(policy_kwargs={"activation_fn": nn.ReLU})
     assert result.best_model.policy.activation_fn is nn.ReLU
     assert "activation_fn: ReLU" in result.folder.best.read_text()
