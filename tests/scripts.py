@@ -54,7 +54,15 @@ def _serve():
     os._exit(0)
 
 
+def _end_if(succeeded):
+    """Runs after all other exit handlers, and saves the half second of unloading torch."""
+    if succeeded:
+        sys.stdout.flush()
+        os._exit(0)
+
+
 if __name__ == "__main__":
+    atexit.register(_end_if, succeeded := [])
     os.chdir(folder := _serve())
     for number, name, mode in [
         (0, os.devnull, "r"),
@@ -65,3 +73,4 @@ if __name__ == "__main__":
             os.dup2(file.fileno(), number)
     sys.path.insert(0, str(folder))
     runpy.run_path(str(folder / "script.py"), run_name="__main__")
+    succeeded.append(True)

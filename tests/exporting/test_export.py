@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from tensordict.nn import TensorDictModule
@@ -206,11 +207,13 @@ def test_the_command(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "seeds/seed-1"
-    model = shaken(tiny("PPO", "FrozenLake-v1", "MlpGruPolicy", batch_size=6))
+    # With fewer envs than it trained with, loading this model would warn of its minibatches.
+    lakes = make_vec_env("FrozenLake-v1", 2)
+    model = shaken(tiny("PPO", lakes, "MlpGruPolicy", n_steps=3, batch_size=6))
     model.save(run / "best_model.zip")
     (run / "model.zip").write_text("damaged")
     assert "pass --algo and --env" in refusal(str(run), "--out", "policy.onnx")
-    (run / "settings.yaml").write_text("{algo: ppo, env: FrozenLake-v1}")
+    (run / "settings.yaml").write_text("{algo: ppo, env: FrozenLake-v1, n_envs: 2}")
     best = str(run / "best_model.zip")
     assert "model.zip" in refusal(str(run), "--out", "policy.onnx")
     assert "such as seeds/seed-1" in refusal("seeds", "--out", "policy.onnx")

@@ -34,7 +34,7 @@ def test_trains_replays_and_resumes(run, algo):
     which = f"--algo {algo} --env {env}"
     short = "-params n_episodes:2" if algo == "reinforce" else "-params n_steps:32"
     if algo not in ("reinforce", "actorcritic", "a2c"):
-        short += " batch_size:32"
+        short += " batch_size:32" + " n_epochs:1" * ("ppo" in algo)
     (trained,) = run(f"{TRAIN} {which} -n 32 {short}")
     assert type(trained) is getattr(pg_plugins, zoo.NAMES[algo])
     assert trained.fast_path["act"] == "traced"
@@ -127,13 +127,14 @@ def test_tunes_and_then_trains_a_stored_trial(run, monkeypatch, algo):
     env = ENVS.get(algo, "CartPole-v1")
     study = f"--algo {algo} --env {env} -n 16 --storage study.log --study-name s"
     search = "-optimize --n-trials 2 --n-evaluations 1 --eval-episodes 1 --no-optim-plots"
-    first, second = run(f"{TRAIN} {study} {search} -params n_envs:1")
+    fixed = "-params n_envs:1" + " n_epochs:1" * ("ppo" in algo)
+    first, second = run(f"{TRAIN} {study} {search} {fixed}")
     assert first._n_updates > 0
     assert first.lr_schedule(1) != second.lr_schedule(1)
     (report,) = Path("logs", algo).glob("report_*.csv")
     assert report.read_text().count("COMPLETE") == 2
 
-    (again,) = run(f"{TRAIN} {study} --trial-id 1 -params n_envs:1")
+    (again,) = run(f"{TRAIN} {study} --trial-id 1 {fixed}")
     assert again.lr_schedule(1) == second.lr_schedule(1)
     for name in ("gamma", "n_steps", "n_episodes", "k", "target_kl", "policy_kwargs"):
         assert getattr(again, name, None) == getattr(second, name, None)
