@@ -37,7 +37,7 @@ def build(kind: type, policy: Any, settings: Mapping[str, Any], given: Mapping[s
         raise BadSetting(f"QMinusV needs a loss that fits its Q, and {kind.__name__} does not.")
     actor, critic = _Actor(policy), CriticView(policy)
     # These losses pass on only the entries that a network lists.
-    actor.in_keys = [*actor.in_keys, STEP_INDEX, _KEYS.action, _KEYS.unsquashed_action]
+    actor.in_keys = [*actor.in_keys, STEP_INDEX, "action", _KEYS.unsquashed_action]
     critic.in_keys = [*critic.in_keys, STEP_INDEX]
     loss = _with_replayed_base(kind)(actor, critic, **arguments | dict(given))
     if isinstance(loss, A2CLoss) and loss.entropy_bonus is not False:

@@ -171,8 +171,8 @@ class ActorView(_View):
         if critic is not None and (not own or any(hook_tables(critic)[:2])):
             values = critic(batch.copy())["state_value"]
         entropy = None if entropy is None else entropy.reshape(batch.shape)
-        values = None if critic is None else values.reshape(batch.shape)
-        return log_prob.reshape(batch.shape), entropy, values
+        value = None if critic is None else values.reshape(batch.shape)
+        return log_prob.reshape(batch.shape), entropy, value
 
 
 def is_row_wise_view(network: Any) -> bool:
