@@ -20,6 +20,10 @@ from pg_plugins.functional.errors import NotFinite
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
+class RankLost(ConnectionError, RuntimeError):
+    """An exchange failed, most likely because another rank has ended."""
+
+
 class Moments(NamedTuple):
     """The number of some rows, and their mean and variance."""
 
@@ -140,8 +144,8 @@ class Ranks:
         try:
             collective(*arguments, group=group)
         except RuntimeError as error:
-            error.add_note(f"Rank {self.rank} was waiting for the others. One may have ended.")
-            raise
+            message = f"Rank {self.rank} was waiting for the others. One may have ended: {error}"
+            raise RankLost(message) from error
 
 
 ALONE = Ranks()

@@ -23,7 +23,7 @@ from pg_plugins.parallel.mailbox import Mailbox, new_storage
 _PATIENCE = 2.0  # seconds that closing waits for an abandoned request, before it kills the worker
 
 
-class WorkerLost(RuntimeError):
+class WorkerLost(ChildProcessError, RuntimeError):
     """A worker has died, or can no longer be reached."""
 
 
@@ -48,7 +48,8 @@ class Worker:
         specs = [] if self._is_fork else inheritance.registered_envs()
         makers = env_fns if self._is_fork else cloudpickle.dumps(env_fns)
         setup = makers, specs, inheritance.generator_digests()
-        arguments = self.rows, self._columns, self._storage, self._far_end, setup
+        outlasts = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        arguments = self.rows, self._columns, self._storage, self._far_end, setup, outlasts
         # It is no daemon, as those cannot have children and some envs do.
         process = self._context.Process(target=_serve, args=arguments, name=_name(self.rows))
         with warnings.catch_warnings(), self._far_end:
@@ -179,9 +180,13 @@ class _Server:
         return [array[rows.start : rows.stop] for array in self._block.unshared]
 
 
-def _serve(rows: range, columns: Columns, storage: list[Any], pipe: Any, setup: Any) -> None:
+def _serve(
+    rows: range, columns: Columns, storage: list[Any], pipe: Any, setup: Any, outlasts_sigterm: bool
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A scheduler sends SIGTERM to every process of a job, and a parent that handles it still needs
+    # its envs. SIG_IGN would pass on to the programs that an env starts.
+    signal.signal(signal.SIGTERM, (lambda *_: None) if outlasts_sigterm else signal.SIG_DFL)
     gc.freeze()  # Collections then skip the parent's objects, whose pages stay shared.
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     requests, replies = (Mailbox(part, pipe) for part in storage)

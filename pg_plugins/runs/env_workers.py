@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv
-
 from pg_plugins.parallel.cores import available_cores
 from pg_plugins.runs.envs import make_env
 from pg_plugins.runs.own_code import OwnCode
@@ -38,8 +36,9 @@ def safe_workers(settings: Settings) -> int | None:
     return _workers_that_pay(settings.n_envs, min(times) * settings.n_envs)
 
 
-def suggest_workers(envs: VecEnv) -> None:
+def suggest_workers(model: Any) -> None:
     """Time the first steps that training takes, and mention `env_workers` if they are slow."""
+    envs = model._space_translator.to_plain(model.env)  # Only the outermost has `step` called.
     step: Callable[[Any], Any] = envs.step
     times: list[float] = []
 
@@ -51,7 +50,7 @@ def suggest_workers(envs: VecEnv) -> None:
             if (workers := _workers_that_pay(envs.num_envs, min(times))) > 1:
                 print(
                     f"\nA step of the envs takes {min(times) * 1e3:.2g} ms. If they share nothing, "
-                    f"--set env_workers={workers} steps them on {workers} cores.",
+                    f"--env-workers {workers} steps them on {workers} cores.",
                     file=sys.stderr,
                 )
         return outcome

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from stable_baselines3.common.vec_env import VecEnv
-
 from pg_plugins.functional.errors import NotFinite
 from pg_plugins.ranks import ALONE, Ranks, is_launched, join
 from pg_plugins.runs import tracking
@@ -59,21 +57,16 @@ def train(
         _follow(request, ranks)
         return None
     with ExitStack() as stack:
-        try:
-            tracking.prepare(request.track)
-            claim = stack.enter_context(request.claimed(out))
-        except Exception:
-            ranks.broadcast(None)
-            raise
+        tracking.prepare(request.track)
+        claim = stack.enter_context(request.claimed(out))
         folder, settings = claim.folder, claim.settings
         checkpoint = folder.model if folder.model.exists() else None
         ranks.broadcast((settings, checkpoint))
-        with closing(_training_envs(request, settings, folder.path, ranks)) as env:
-            model = starting_model(settings, env, checkpoint, claim.origin, ranks)
+        with _started(request, settings, checkpoint, claim, ranks) as (model, stop):
             if progress is None and (note := claim.note(model.num_timesteps)):
                 print(note, file=sys.stderr)
             records = stack.enter_context(_Records(claim, model).opened())
-            with deferred_signals() as stop, records.callback(stop, progress, ranks) as callback:
+            with records.callback(stop, progress, ranks) as callback:
                 learn(model, settings, callback, folder.path)
                 signal_number = max(ranks.gather(stop.signal_number))
         if signal_number := signal_number or stop.signal_number:
@@ -84,24 +77,27 @@ def train(
 def _follow(request: Request, ranks: Ranks) -> None:
     """The part of a rank other than the first, from which it gets the settings and the weights."""
     start: Any = ranks.broadcast(None)
-    if start is None:
-        raise ValueError("rank 0 could not start the run")
     settings, checkpoint = start
-    with closing(_training_envs(request, settings, None, ranks)) as env:
-        model = starting_model(settings, env, checkpoint, None, ranks)
-        with deferred_signals() as stop:
-            learn(model, settings, StopCallback(stop), None)
-            ranks.gather(stop.signal_number)
+    with _started(request, settings, checkpoint, None, ranks) as (model, stop):
+        learn(model, settings, StopCallback(stop), None)
+        ranks.gather(stop.signal_number)
 
 
-def _training_envs(
-    request: Request, settings: Settings, folder: Path | None, ranks: Ranks
-) -> VecEnv:
+@contextmanager
+def _started(
+    request: Request, settings: Settings, checkpoint: Path | None, claim: Claim | None, ranks: Ranks
+) -> Iterator[tuple[Any, StopRequest]]:
+    """The model on its envs. Signals are deferred first, so that the envs' workers outlast one."""
+    folder, origin = (claim.folder.path, claim.origin) if claim else (None, None)
     workers = request.env_workers or (safe_workers(settings) if ranks.size == 1 else 1)
-    envs = make_envs(settings, folder=folder, workers=workers or 1)
-    if workers is None:
-        suggest_workers(envs)
-    return envs
+    with (
+        deferred_signals() as stop,
+        closing(make_envs(settings, folder=folder, workers=workers or 1)) as env,
+    ):
+        model = starting_model(settings, env, checkpoint, origin, ranks)
+        if workers is None:
+            suggest_workers(model)
+        yield model, stop
 
 
 class _Records:

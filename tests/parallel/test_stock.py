@@ -50,6 +50,7 @@ def test_stock_envs(make):
         Subclass,
         SimpleMultiObsEnv,  # SB3's, which draws from NumPy's global generator
         partial(cartpole, render_mode="human"),
+        partial(gym.make, "Hopper-v5", render_mode="rgb_array"),
         lambda: gym.make(EnvSpec("Own-v0", lambda: CartPoleEnv())),
         lambda: type("Own", (gym.Wrapper,), {})(cartpole()),
         lambda: wrappers.TransformReward(cartpole(), lambda reward: reward),

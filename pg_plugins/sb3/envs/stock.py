@@ -26,7 +26,8 @@ def is_stock_env(env: gym.Env) -> bool:
     while isinstance(layers[-1], gym.Wrapper):
         layers.append(layers[-1].env)
     base = layers[-1]
-    if not all(map(_is_stock_layer, layers)) or base.render_mode == "human":
+    # An env that renders may use OpenGL, which does not survive a fork.
+    if not all(map(_is_stock_layer, layers)) or base.render_mode:
         return False
     if not isinstance(vars(base).get("_np_random"), np.random.Generator | None):
         return False
