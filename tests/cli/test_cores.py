@@ -1,6 +1,9 @@
 """`train` on several cores and under torchrun."""
 
+import os
+import signal
 import time
+from itertools import count
 
 import gymnasium as gym
 import pytest
@@ -9,14 +12,25 @@ import torch
 from pg_plugins.runs import env_workers, envs
 from pg_plugins.runs.settings import Settings, read_config
 from tests.cli.helpers import TINY, Countdown, logged_steps, weights
-from tests.distributed.test_two_ranks import python
+from tests.distributed.test_two_ranks import torchrun
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 RUN = ["train", *TINY, "--set", "n_envs=2", "--seed", "0", "--no-eval"]
 
 
 class Slow(Countdown):
-    on_step = staticmethod(lambda: time.sleep(0.001))
+    """The model sees its Tuple observations through a wrapper."""
+
+    observation_space = gym.spaces.Tuple([Countdown.observation_space])
+
+    def reset(self, **kwargs):
+        observation, info = super().reset(**kwargs)
+        return (observation,), info
+
+    def step(self, action):
+        time.sleep(0.001)
+        observation, *rest = super().step(action)
+        return (observation,), *rest
 
 
 gym.register("CliSlow-v0", Slow)
@@ -54,12 +68,30 @@ def test_a_quick_env_stays_in_the_process(monkeypatch):
 
 def test_a_slow_env_of_the_users_gets_only_a_suggestion(cli, made, tmp_path):
     first = cli(*RUN, "--env", "CliSlow-v0", "--steps", 64, "--out", "run")
-    assert "env_workers=2" in first.err
+    assert "--env-workers 2" in first.err
     assert not made
     more = cli(*RUN, "--env", "CliSlow-v0", "--steps", 128, "--out", "run", "--env-workers", 2)
-    assert "env_workers" not in more.err
+    assert "--env-workers" not in more.err
     assert made == [2]
     assert logged_steps(tmp_path / "run") == [64, 128]
+
+
+@pytest.mark.parametrize(
+    ("number", "status", "words"),
+    [(signal.SIGTERM, 143, "saved step 128 "), (signal.SIGKILL, 1, "killed by signal 9")],
+)
+def test_sigterm_to_the_whole_job_saves_and_a_killed_worker_is_named(
+    number, status, words, cli, monkeypatch
+):
+    steps, parent = count(), os.getpid()
+
+    def signal_in_the_third_rollout():
+        if os.getpid() != parent and next(steps) == 70:
+            os.kill(os.getpid(), number)
+            os.kill(parent, signal.SIGTERM)
+
+    monkeypatch.setattr(Countdown, "on_step", staticmethod(signal_in_the_third_rollout))
+    assert words in cli(*RUN, "--env", "CliCountdown-v0", "--env-workers", 2, status=status).err
 
 
 @pytest.mark.parametrize(
@@ -72,8 +104,8 @@ def test_a_bad_setting_is_named(setting, words, cli):
 def test_two_ranks_extend_a_run_and_one_process_extends_theirs(cli, tmp_path):
     command = [*RUN[:-1], "--env", "CartPole-v1", "--no-preset", "--out", "run", "--steps"]
     cli(*command, 64)
-    launch = "-m", "tests.distributed.torchrun", "--nproc-per-node=2", "-m", "pg_plugins"
-    printed = python(*launch, *command, 320, cwd=tmp_path)
+    script = "from pg_plugins.cli import main; assert not main()"
+    printed = torchrun(script, tmp_path, *command, 320)
     assert printed.stdout.count("run/model.zip") == 1
     assert read_config(tmp_path / "run/result.yaml")["steps"] == 320
     cli(*command, 384)

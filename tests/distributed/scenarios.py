@@ -189,7 +189,10 @@ def refusals(rank):
         variables["self"].n_epochs = 1 + rank
         return True
 
+    elsewhere = small()
+    elsewhere.device = torch.device(["cpu", "meta"][rank])
     return {
+        "device": failure(elsewhere.learn, 32),
         "n_epochs": failure(small, n_epochs=1 + rank),
         "policy": failure(small, policy_kwargs={"net_arch": [4 + rank]}),
         "algorithm": failure(small, kind=[PPO, A2C][rank]),

@@ -27,6 +27,11 @@ def python(*arguments, cwd=ROOT):
     return run
 
 
+def torchrun(script, folder, *arguments):
+    (folder / "train.py").write_text(script)
+    return python("-m", "tests.distributed.torchrun", "train.py", *arguments, cwd=folder)
+
+
 class Pair:
     """Index it with a scenario's name for what each rank returned."""
 
@@ -170,7 +175,7 @@ def test_a_solver_that_stops_sooner_on_one_rank_stops_all(pair):
 
 def test_a_killed_rank_ends_the_other_with_an_error(pair):
     assert pair.exit_codes == "[1, -9]"
-    assert "One may have ended" in pair.outputs[0]
+    assert "RankLost: Rank 0 was waiting for the others. One may have ended" in pair.outputs[0]
 
 
 def test_the_checkpoint_resumes_in_one_process(pair):
@@ -189,7 +194,6 @@ def test_distributed_needs_torchrun(pair):
 def test_the_documented_script_runs_and_resumes_under_torchrun(pair, tmp_path):
     (tmp_path / "model.zip").write_bytes((pair.folder / "model.zip").read_bytes())
     script = (ROOT / "docs/more-machines.md").read_text().split("```py\n")[2].split("```")[0]
-    (tmp_path / "train.py").write_text(script.replace("1_000_000", "100").replace("100_000", "1"))
-    run = python("-m", "tests.distributed.torchrun", "--nproc-per-node=2", "train.py", cwd=tmp_path)
+    run = torchrun(script.replace("1_000_000", "100").replace("100_000", "1"), tmp_path)
     assert "Warning" not in run.stderr
     assert PPO.load(tmp_path / "model").num_timesteps == 32 + 2 * 8 * 8

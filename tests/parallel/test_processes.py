@@ -89,8 +89,15 @@ def test_a_killed_worker(env, in_step, size):
             env.step([bytes(size)] * 3)
 
 
+def test_sigterm_ends_a_worker_if_the_parent_has_no_handler(env):
+    workers_of(env)[0].terminate()
+    with pytest.raises(RuntimeError, match="killed by signal 15"):
+        env.step([0] * 3)
+
+
 @pytest.mark.parametrize(("seconds", "goes_on"), [(0.2, True), (600, False)])
-def test_ctrl_c_in_a_step(env, seconds, goes_on):
+def test_ctrl_c_in_a_step(monkeypatch, env, seconds, goes_on):
+    monkeypatch.setattr("pg_plugins.parallel.worker._PATIENCE", 0.2)
     env.set_attr("fault", partial(toys.press_ctrl_c, seconds), 2)
     with pytest.raises(KeyboardInterrupt):
         env.step([0] * 3)

@@ -73,7 +73,8 @@ def test_every_space(space):
 
 
 @pytest.mark.parametrize(("workers", "method"), [(1, None), (9, None), (2, "spawn")])
-def test_any_number_of_workers_by_fork_or_spawn(workers, method):
+def test_any_number_of_workers_by_fork_or_spawn(workers, method, monkeypatch):
+    monkeypatch.setattr(gym, "registry", {})  # The worker would import other tests' envs and torch.
     with twins(workers=workers, start_method=method) as (ours, dummy):
         assert ours.workers == min(workers, 5)
         assert_same(history(ours), history(dummy))

@@ -29,6 +29,7 @@ def of_model(model: Any) -> dict[str, Any]:
     for name in ("policy_kwargs", "loss_kwargs", "advantage_kwargs"):
         facts[name] = _plain(own[name])
     facts["optimiser's settings"] = _plain(optimizer.defaults | {"lr": None})
+    facts["device"] = model.device.type  # Each kind sends its gradients by another backend.
     facts["VecNormalize"] = normalizer and (normalizer.norm_obs, normalizer.norm_reward)
     facts["observation_space"] = repr(model.observation_space)
     facts["action_space"] = repr(model.action_space)
