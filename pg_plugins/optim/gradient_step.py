@@ -72,7 +72,9 @@ class GradientStep:
     def status(self) -> dict[str, str]:
         """The path that the latest gradient and optimiser step took, and why."""
         reason = self._stepper.obstacle() if self.trace else "tracing is turned off"
-        reason = reason or ("torch must zero and clip the gradient" if self._by_torch else None)
+        if not reason:
+            by_torch = "torch must zero and clip the gradient"
+            reason = by_torch if self._by_torch else self._stepper.refusal
         return {
             "gradient": self._latest.status,
             "optimizer": f"eager: {reason}" if reason else "fused",

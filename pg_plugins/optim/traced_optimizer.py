@@ -31,6 +31,9 @@ class TracedOptimizer:
     The trace steps copies of the weights at a rate of 1, and adds the real rate times their change
     to the weights. So a schedule needs no new trace. The optimiser itself takes the first step,
     which creates its state.
+
+    Attributes:
+        refusal: Why the latest step was left to the optimiser, if not for an `obstacle`.
     """
 
     def __init__(self, optimizer: optim.Optimizer, gradient: FlatGradient) -> None:
@@ -40,6 +43,7 @@ class TracedOptimizer:
         self._rates = np.zeros(0)
         self._ready: tuple[Used, Traced, list[Tensor]] | None = None  # with the weights it moves
         self._squares = math.nan
+        self.refusal: str | None = None
 
     def obstacle(self) -> str | None:
         """Why only the optimiser's own `step` will do."""
@@ -73,7 +77,9 @@ class TracedOptimizer:
     def step(self, used: Used) -> bool:
         """Step the weights that are `used`. Returns False if the optimiser must do that itself."""
         self._squares, rates = math.nan, [float(x["lr"]) for x in self._optimizer.param_groups]
+        self.refusal = None
         if max(rates) > 1:  # That would magnify the rounding of the step on the copies.
+            self.refusal = "its learning rate is above 1"
             return False
         if not (self._ready and self._ready[0] == used) and not self._prepare(used, rates):
             return False
@@ -90,6 +96,9 @@ class TracedOptimizer:
 
     def _prepare(self, used: Used, rates: list[float]) -> bool:
         pairs = list(self._pairs(used))
+        if any(weight.dtype != self._gradient.vector.dtype for _, weight, _ in pairs):
+            self.refusal = "its weights have several dtypes"
+            return False
         if self.obstacle() or not pairs or not all(self._has_state(*pair[:2]) for pair in pairs):
             return False
         self.check()
@@ -97,6 +106,7 @@ class TracedOptimizer:
         if traced.has_no_islands(self._rates):
             self._ready = used, traced, [weight for _, weight, _ in pairs]
             return True
+        self.refusal = traced.status.removeprefix("eager: ")
         return False
 
     def _pairs(self, used: Used) -> Any:
@@ -111,8 +121,7 @@ class TracedOptimizer:
         if self._optimizer.param_groups[group].get("momentum") and state.get(momentum) is None:
             return False
         is_plain = all(isinstance(x, Tensor) for x in state.values())
-        same_dtype = weight.dtype == self._gradient.vector.dtype
-        return is_plain and same_dtype and bool(state or type(self._optimizer) is optim.SGD)
+        return is_plain and bool(state or type(self._optimizer) is optim.SGD)
 
     def _step(self, used: Used, rates: Tensor) -> tuple[Tensor]:
         """Returns the sum of the squares of the new weights."""

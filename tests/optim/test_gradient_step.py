@@ -168,3 +168,13 @@ def test_an_overflow_is_noticed_once_torch_has_taken_over_the_steps(monkeypatch)
     step.optimizer.param_groups[0]["lr"] = 1e38
     with pytest.raises(NotFinite, match="a weight is no longer finite"):
         step(batch)
+
+
+def test_the_status_says_when_a_step_was_left_to_the_optimiser():
+    loss = Regression()
+    step = GradientStep(loss, optim.SGD(loss.parameters(), 0.01), max_grad_norm=0.1)
+    for batch, rate in zip(batches(3), (0.01, 2, 0.01), strict=True):
+        step.optimizer.param_groups[0]["lr"] = rate
+        step(batch)
+        expected = "eager: its learning rate is above 1" if rate > 1 else "fused"
+        assert step.status["optimizer"] == expected
