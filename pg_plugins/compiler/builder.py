@@ -51,6 +51,7 @@ class Builder:
         self._constants: dict[int, Tensor] = {}
         self._results: dict[Any, Any] = {}
         self._passed_on: set[int] = set()  # storages whose values stand in for copies of them
+        self._writable: set[int] = set()  # storages that `writable` has made
         self._bytes = 0
 
     def constant(self, value: Operand, dtype: torch.dtype) -> Tensor:
@@ -184,6 +185,23 @@ class Builder:
         if target.numel():
             source = value.expand(target.shape).squeeze()
             self.steps.append(Step("map", "cast", (source,), (target.squeeze(),), has_effect))
+
+    def writable(self, value: Tensor, like: Tensor) -> Tensor:
+        """A copy of `value`, laid out as `like` is, to whose parts steps may assign.
+
+        Such a copy serves again until something uses it, so a loop that fills it copies it once.
+        """
+        key = storage(value)
+        if key in self._writable and key not in self._passed_on:
+            uses = (
+                step for step in reversed(self.steps) if key in storages((step.args, step.outs))
+            )
+            if (latest := next(uses, None)) and key not in storages(latest.args):
+                return value
+        copy = self.adopt(like.new_empty_strided(like.shape, like.stride()))
+        self.assign(copy, value)
+        self._writable.add(storage(copy))
+        return copy
 
     def copy(self, value: Tensor, layout: str = "rows") -> Tensor:
         """A copy of `value`, in memory of its own."""

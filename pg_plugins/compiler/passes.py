@@ -62,8 +62,12 @@ def _groups(steps: list[Step]) -> list[list[Step]]:
         reads, writes = set[Hashable](storages(step.args)), set[Hashable](storages(step.outs))
         if step.has_effect or step.failure:  # These keep their order.
             writes.add("the world")
+        if step.has_effect and step.failure:
+            writes.add("the branch")
+        elif step.kind == "call":  # It might raise an error on data that a branch would turn away.
+            reads.add("the branch")
         if step.has_effect and step.kind == "call":
-            writes |= reads
+            writes |= storages(step.args)
         bounds = [next_write.get(key, -1) for key in reads] + [next_use.get(x, -1) for x in writes]
         position = max(bounds)
         if position < 0 or not _fits(step, groups[position]):

@@ -19,9 +19,12 @@ class TimeFirstView:
     def __init__(self, data: TensorDictBase, keys: Any, time_dim: int) -> None:
         self.data, self.keys, self.time_dim = data, keys, time_dim
         self._reward = data["next", keys.reward]
-        for key in (keys.value, ("next", keys.done), ("next", keys.terminated)):
+        q_key = getattr(keys, "state_action_value", keys.value)
+        for key in (keys.value, q_key, ("next", keys.done), ("next", keys.terminated)):
             self._reward = self._for_each_agent(self._reward, data.get(key, self._reward))
-        mask = data.get(keys.mask, None)
+        if (mask := data.get(keys.mask, None)) is not None:
+            column = mask if mask.shape[-1] == 1 else mask.unsqueeze(-1)
+            self._reward = self._for_each_agent(self._reward, column)
         self.mask = None if mask is None else self.time_first(expand_as_right(mask, self._reward))
         self.reward = self.read(("next", keys.reward))
         self._ratio: Tensor | None = None

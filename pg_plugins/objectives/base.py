@@ -25,6 +25,7 @@ from pg_plugins.functional.surrogates import (
     squared_error,
     standardized,
 )
+from pg_plugins.objectives.layout import alike, axes_apart, decision_shape, listed, numbers
 
 CriticError = Literal["l2", "l1", "smooth_l1"]
 
@@ -157,8 +158,9 @@ class PolicyLoss(LossModule):
             return self.read(batch, keys.scaled_advantage)
         advantage = self._numbers(batch, keys.advantage).detach()
         if self.normalize_advantage:
-            advantage, mask = _alike(advantage, self._given_mask(batch))
-            advantage = standardized(advantage, mask, self._axes_apart(batch, advantage))
+            advantage, mask = alike(advantage, self._given_mask(batch))
+            dims, stored = self.normalize_advantage_exclude_dims, batch[keys.advantage].shape
+            advantage = standardized(advantage, mask, axes_apart(dims, stored, advantage))
         advantage = for_each_agent(advantage, self.decision_shape(batch))
         weighted = batch.get(keys.weight, None) is not None
         return advantage * self.read(batch, keys.weight) if weighted else advantage
@@ -173,31 +175,17 @@ class PolicyLoss(LossModule):
         error = self._error(value, target)
         if self.q_network is not None:
             q = self._numbers(self.q_network(batch.copy()), keys.state_action_value)
-            error = torch.add(*_alike(error, self._error(q, target)))
+            error = torch.add(*alike(error, self._error(q, target)))
         return {"value_error": error}
 
     def log_ratio(self, batch: TensorDictBase, log_prob: Tensor) -> Tensor:
         """``log pi(a|s) - log pi_old(a|s)``."""
-        old = (batch[key].detach() for key in _listed(self.tensor_keys.sample_log_prob))
+        old = (batch[key].detach() for key in listed(self.tensor_keys.sample_log_prob))
         return log_prob - distributions.total(old, log_prob.shape)
 
     def decision_shape(self, batch: TensorDictBase) -> torch.Size:
-        """The batch's shape, and then the number of agents if each of several has an action.
-
-        That shows in an advantage of ``[*batch, agents, 1]``, or in the batch size of the nested
-        tensordict that holds the actions.
-        """
-        keys = self.tensor_keys
-        advantage = batch.get(keys.advantage, None)
-        if advantage is not None and advantage.shape[batch.ndim + 1 :] == (1,):
-            return advantage.shape[:-1]
-        action = _listed(keys.action)[0]
-        if isinstance(action, str):
-            return batch.shape
-        shape = batch.get(action[:-1], batch).shape
-        old = batch.get(_listed(keys.sample_log_prob)[0], None)
-        is_joint = old is not None and old.shape[: len(shape)] != shape
-        return batch.shape if is_joint else shape
+        """The batch's shape, and then the number of agents if each of several has an action."""
+        return decision_shape(batch, self.tensor_keys)
 
     def read(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
         """An entry with one number for each step or each agent, in :meth:`decision_shape`."""
@@ -237,7 +225,7 @@ class PolicyLoss(LossModule):
         if self.critic_network is not None:
             names += ["value_target"] + ["value"] * (self.clip_value is not None)
         keys = [key for network in networks for key in self._inputs_of(network)]
-        keys += [key for name in names for key in _listed(getattr(self.tensor_keys, name))]
+        keys += [key for name in names for key in listed(getattr(self.tensor_keys, name))]
         return list(dict.fromkeys(map(unravel_key, keys)))
 
     @property
@@ -289,18 +277,10 @@ class PolicyLoss(LossModule):
         return log_prob, entropy, value
 
     def _numbers(self, batch: TensorDictBase, key: NestedKey) -> Tensor:
-        """An entry without its trailing axis. A whole team's is not repeated for each agent."""
-        entry, shapes = batch[key], (self.decision_shape(batch), batch.shape)
-        for shape in shapes:
-            if entry.shape in (shape, (*shape, 1)):
-                return entry.reshape(shape)
-        raise ValueError(
-            f"Expected one {key!r} for each step of a batch of shape {list(shapes[0])}, "
-            f"got shape {list(entry.shape)}."
-        )
+        return numbers(batch, key, self.decision_shape(batch))
 
     def _error(self, value: Tensor, target: Tensor) -> Tensor:
-        value, target = _alike(value, target)
+        value, target = alike(value, target)
         if self.loss_critic_type == "l2":
             return squared_error(value, target)
         return distance_loss(value, target.detach(), self.loss_critic_type)
@@ -309,33 +289,9 @@ class PolicyLoss(LossModule):
         key = self.tensor_keys.mask
         return None if batch.get(key, None) is None else self._numbers(batch, key)
 
-    def _axes_apart(self, batch: TensorDictBase, advantage: Tensor) -> set[int]:
-        if not (dims := self.normalize_advantage_exclude_dims):
-            return set()
-        shape = batch[self.tensor_keys.advantage].shape
-        axes = {dim + len(shape) if dim < 0 else dim for dim in dims}
-        if not axes <= {*range(len(shape))} or axes >= {*range(advantage.ndim)}:
-            raise ValueError(
-                f"normalize_advantage_exclude_dims={dims} must name some, but not all, of the axes "
-                f"of the advantage, whose shape is {list(shape)}."
-            )
-        return axes
-
     def _reduce(self, term: Tensor, mask: Tensor | None) -> Tensor:
-        term, mask = _alike(term, mask)
+        term, mask = alike(term, mask)
         if self.reduction == "mean":
             return masked_mean(term, mask)
         term = term if mask is None else torch.where(mask, term, 0.0)
         return term.sum() if self.reduction == "sum" else term
-
-
-def _alike(x: Tensor, y: Any) -> tuple[Tensor, Any]:
-    """If one of the two has a number for each agent, the other is repeated to match."""
-    if y is None or x.ndim == y.ndim:
-        return x, y
-    shape = max(x.shape, y.shape, key=len)
-    return for_each_agent(x, shape), for_each_agent(y, shape)
-
-
-def _listed(keys: NestedKey | list[NestedKey]) -> list[NestedKey]:
-    return keys if isinstance(keys, list) else [keys]

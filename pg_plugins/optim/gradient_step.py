@@ -241,7 +241,8 @@ class GradientStep:
     ) -> tuple[Tensor, tuple[str, ...], Used, Any]:
         outputs = dict(self.loss_module(as_tensordict(keys, tensors, batch_dims)).items())
         if self._terms is not None:
-            outputs = {name: outputs[name] for name in self._terms}
+            owed = [name for name in self._terms if name in outputs or name.startswith("loss_")]
+            outputs = {name: outputs[name] for name in owed}
         losses = {name: x for name, x in outputs.items() if name.startswith("loss_")}
         if shaped := [name for name, x in losses.items() if x.numel() != 1]:
             raise ValueError(f"Each loss must be one number, but {shaped} are not.")
@@ -258,8 +259,7 @@ class GradientStep:
         else:  # The clip must wait for the rest.
             norm = self._vector.copy_(vector).real.new_zeros(())
 
-        stats = {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
-        stats |= {"loss": loss, "grad_norm": norm}
+        stats = dict(_named_tensors(outputs)) | {"loss": loss, "grad_norm": norm}
         numbers = torch.stack([_mean(x.detach().to(norm.dtype)) for x in stats.values()])
         return numbers, tuple(stats), used, rest
 
@@ -297,6 +297,14 @@ class GradientStep:
     def _optimizer_state(self) -> list[Tensor]:
         entries = [x for state in self.optimizer.state.values() for x in state.values()]
         return [x for x in entries if isinstance(x, Tensor)]
+
+
+def _named_tensors(outputs: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for name, x in outputs.items():
+        if isinstance(x, Tensor):
+            yield prefix + name, x
+        elif isinstance(x, TensorDictBase):
+            yield from _named_tensors(x, f"{prefix}{name}/")
 
 
 def _mean(x: Tensor) -> Tensor:

@@ -636,7 +636,7 @@ class Algorithm(OnPolicyAlgorithm):
             if self._views and self._views[0].module is not policy:
                 for view in self._views:
                     view.module = policy
-                torchrl_losses.reread_parameters(self.loss_module)
+            torchrl_losses.reread_parameters(vars(self).get("loss_module"), policy)
             kind = DeviceCalls if self.trace and policy.device.type != "cpu" else PolicyCalls
             # An overridden `train` needs SB3's log-probabilities, not those from before the tanh.
             self._traced_policy = kind(policy, self.trace, unsquashed=is_stock(self, "train"))

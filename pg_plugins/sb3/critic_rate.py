@@ -18,7 +18,7 @@ def add_critic_group(policy: ActorCriticPolicy) -> None:
     optimizer = policy.optimizer
     if any("critic" in group for group in optimizer.param_groups):
         return
-    first, used = optimizer.param_groups[0], set(_used_by_actor(policy))
+    first, used = optimizer.param_groups[0], set(used_by_actor(policy))
     critic = [p for p in first["params"] if p.requires_grad and p not in used]
     first["params"] = [p for p in first["params"] if p in used or not p.requires_grad]
     optimizer.add_param_group(first | {"params": critic, "critic": True})
@@ -34,7 +34,7 @@ def set_critic_rate(optimizer: torch.optim.Optimizer, rate: float | None) -> Non
         require(group["lr"] > -1e-12, name, "at least 0 throughout training", group["lr"])
 
 
-def _used_by_actor(policy: ActorCriticPolicy) -> list[torch.Tensor]:
+def used_by_actor(policy: ActorCriticPolicy) -> list[torch.Tensor]:
     """The trainable parameters on which the action distribution depends."""
     training, latest = policy.training, latest_results(policy)
     set_mode(policy, False)

@@ -1,6 +1,6 @@
 """TorchRL's own policy losses, and subclasses of them, as an algorithm's `loss_class`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import cache
 from numbers import Real
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributions as D
 from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss, ReinforceLoss
 
 from pg_plugins.functional import distributions
 from pg_plugins.objectives import PolicyLoss, PPOPenaltyLoss
+from pg_plugins.sb3.critic_rate import used_by_actor
 from pg_plugins.sb3.policies.context import STEP_INDEX
 from pg_plugins.sb3.policies.views import ActorView, CriticView, policy_actions
 from pg_plugins.sb3.settings import BadSetting, takes
@@ -31,6 +32,14 @@ _APPLIED_IF_LACKING = {"normalize_advantage", "entropy_coeff", "critic_coeff"}
 def build(kind: type, policy: Any, settings: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
     """The loss, with whichever `settings` it takes, and with all of the `given` arguments."""
     arguments = {name: x for name, x in _translated(settings).items() if takes(kind, name)}
+    base = _torchrl_base(kind)
+    if lost := [
+        name for name in _translated(settings) if takes(base, name) and name not in arguments
+    ]:
+        raise BadSetting(
+            f"{kind.__name__} would ignore the model's settings for {', '.join(lost)}. "
+            f"Have its constructor take `**kwargs` and pass them on to {base.__name__}'s."
+        )
     if "kl_coeff" in settings and "beta" not in arguments:
         raise BadSetting(f"`kl_penalty` is set, but {kind.__name__} has no KL penalty.")
     if "q_network" in settings:
@@ -42,14 +51,21 @@ def build(kind: type, policy: Any, settings: Mapping[str, Any], given: Mapping[s
     loss = _with_replayed_base(kind)(actor, critic, **arguments | dict(given))
     if isinstance(loss, A2CLoss) and loss.entropy_bonus is not False:
         loss.entropy_bonus = True  # A weight of 0 turns it off for good, but the weight may change.
+    if loss.functional and not loss.critic_network_params.requires_grad:
+        loss.separate_losses = True  # Only PPO's losses keep this argument.
+        reread_parameters(loss, policy)
     return loss
 
 
-def reread_parameters(loss: Any) -> None:
-    """A functional loss holds its networks' parameters, so it must be told of a new policy."""
-    if isinstance(loss, TORCHRL_LOSSES) and loss.functional:
-        for name in ("actor_network", "critic_network"):
-            loss.convert_to_functional(getattr(loss, name), name)
+def reread_parameters(loss: Any, policy: Any) -> None:
+    """A functional loss holds its networks' parameters, which a new or copied policy replaces."""
+    if not (isinstance(loss, TORCHRL_LOSSES) and loss.functional):
+        return
+    loss.convert_to_functional(loss.actor_network, "actor_network")
+    # Both networks hold the whole policy, so TorchRL would take every weight for a shared one.
+    shared = used_by_actor(policy) if getattr(loss, "separate_losses", False) else None
+    if loss.critic_network is not None:
+        loss.convert_to_functional(loss.critic_network, "critic_network", compare_against=shared)
 
 
 class LossAdapter(PolicyLoss):
@@ -71,6 +87,8 @@ class LossAdapter(PolicyLoss):
         for name, value in _translated(settings).items():
             if name == "critic_coeff" and getattr(self.loss, name, value) is None:
                 raise BadSetting(f"`vf_coef` was 0, so {type(self.loss).__name__} has no critic.")
+            if name == "clip_value" and self.loss.clip_value is None and value is not None:
+                value = self.entropy_coeff.new_tensor(value)  # An empty buffer takes no number.
             if name in self._own_settings or hasattr(self.loss, name):
                 setattr(self if name in self._own_settings else self.loss, name, value)
 
@@ -117,19 +135,26 @@ class _Actor(ActorView):
             {"parameters": _KEYS.old_distribution}, ["action"], distribution_class=_OldPolicy
         )
 
+    def modules(self, *_: Any) -> Iterator[nn.Module]:
+        """`KLPENPPOLoss` must find one probabilistic module, and the policy may have its own."""
+        yield from (self, self.old_policy)
+
     def build_dist_from_params(self, tensordict: TensorDictBase) -> D.Distribution:
         return self.old_policy.get_dist(tensordict)
 
     def get_dist(self, tensordict: TensorDictBase) -> D.Distribution:
-        """Once tanh saturates, only the sample behind an action tells its log-probability."""
+        """A distribution that takes the batch's flat actions, whatever its own shape."""
         distribution = super().get_dist(tensordict)
-        if (unsquashed := tensordict.get(_KEYS.unsquashed_action, None)) is None:
-            return distribution
+        unsquashed = tensordict.get(_KEYS.unsquashed_action, None)
 
         def log_prob(action: Tensor) -> Tensor:
-            if action is tensordict["action"]:
+            if action is not tensordict.get("action", None):
+                return distribution.log_prob(action)
+            if unsquashed is not None:  # Once tanh saturates, only this tells the probability.
                 return distributions.squashed_log_prob(distribution, unsquashed)
-            return distribution.log_prob(action)
+            return distribution.log_prob(
+                action.reshape(*tensordict.shape, *distribution.event_shape)
+            )
 
         exact = copy(distribution)
         vars(exact)["log_prob"] = log_prob
@@ -160,12 +185,16 @@ def _translated(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _torchrl_base(kind: type) -> Any:
+    return next(each for each in kind.__mro__ if each.__module__.startswith("torchrl."))
+
+
 @cache
 def _with_replayed_base(kind: Any) -> type:
     """The class, or if it overrides `forward`, one in which `super().forward` can be traced."""
     if not is_foreign(kind.forward):
         return kind
-    base = next(each for each in kind.__mro__ if each.__module__.startswith("torchrl."))
+    base = _torchrl_base(kind)
 
     class Replayed(base):  # type: ignore[misc, valid-type]
         replayed_methods = ("_losses",)

@@ -155,8 +155,8 @@ class Stage:
     def __call__(self, state: CallState) -> tuple[Any, list[Tensor]]:
         """Its result, and the tensors in that."""
         state.effects.append(self.effects.now() if self.effects else self.effects)
+        self.calls += 1  # A run that fails at a branch also overwrites what the last one left.
         made = list(map(torch.from_numpy, self.program(state.arrays))) if self.program else []
-        self.calls += 1
         if derivative := self.derivative:
             count, leaves = len(derivative.reached), _resolve(derivative.leaves, state.tensors)
             made[:count] = _replayed(self, state.copy(), made[:count], *leaves)

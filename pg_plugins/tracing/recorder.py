@@ -175,8 +175,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         b, wholes = self.builder, [*self._wholes[storage(tensor)].values()]
         is_part = tensor.numel() < (whole := wholes[0]).numel() and tensor.dtype == whole.dtype
         if is_part and whole.nbytes == whole.untyped_storage().nbytes():
-            new = b.adopt(whole.new_empty_strided(whole.shape, whole.stride()))
-            b.assign(new, self.value(whole))
+            new = b.writable(self.value(whole), like=whole)
             b.assign(new.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), value)
             wholes = [x for x in wholes if identity(x) == identity(whole)]  # `t_` may have run.
         else:
@@ -199,12 +198,14 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         lower = RULES.get(name) or (RANDOM_FILLS.get(name) if _in_place(op) else None)
         if lower and (value := lower(b, result, *values, **kwargs)) is not None:
             value = b.cast(value, result.dtype).expand(result.shape)
-            if not op.is_view:
+            is_unchanged = _in_place(op) and identity(value) == identity(values[0])  # `x *= 1`
+            if not (op.is_view or is_unchanged):
                 value = b.copy(value) if self._copies and self.is_lasting(value) else value
                 b.pass_on(value)
                 b.sources.setdefault(identity(value), source)
             return [value]
         if name == "unsafe_split":
+            b.pass_on(values[0])
             return values[0].split(*values[1:])
         if op.is_view or Tag.inplace_view in op.tags:
             return list(tensors_in(getattr(aten, name)(*values, **kwargs)))

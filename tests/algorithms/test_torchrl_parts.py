@@ -6,12 +6,16 @@ import pickle
 
 import pytest
 import torch
+from gymnasium import spaces
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
 from torchrl.objectives import A2CLoss, ClipPPOLoss, KLPENPPOLoss, ReinforceLoss, value
 
 from pg_plugins import A2C, PPO, REINFORCE, TRPO, MaskablePPO, RecurrentPPO
 from pg_plugins.estimators import QMinusV
-from pg_plugins.objectives import PPOClipLoss
-from tests.tasks import assert_same_weights, build, weights
+from pg_plugins.objectives import PPOClipLoss, TRPOLoss
+from tests.tasks import Noise, assert_same_weights, build, weights
 
 SQUARED = {"loss_critic_type": "l2"}
 EPOCHS = {"n_steps": 16, "batch_size": 8, "n_epochs": 2, "learning_rate": 0.01}
@@ -27,6 +31,7 @@ class Bonus(ClipPPOLoss):
         Bonus.calls += 1
         terms = super().forward(tensordict)
         terms["loss_bonus"] = terms["loss_entropy"]
+        terms["parts", "half"] = torch.tensor([0.0, 1.0])
         return terms.set("size", tensordict["advantage"].abs())
 
 
@@ -34,6 +39,16 @@ class ObjectiveOnly(PPOClipLoss):
     def policy_terms(self, batch, log_prob, advantage):
         terms = super().policy_terms(batch, log_prob, advantage)
         return {"loss_objective": terms["loss_objective"]}
+
+
+class Closed(ClipPPOLoss):
+    def __init__(self, actor, critic, clip_epsilon):
+        super().__init__(actor, critic, clip_epsilon=clip_epsilon)
+
+
+class TermsOnly(TRPOLoss):
+    def forward(self, tensordict):
+        return super().forward(tensordict).select("loss_objective", "loss_critic")
 
 
 class Halved(value.GAE):
@@ -124,6 +139,13 @@ def test_a_changed_setting_acts_at_once(loss):
     assert_same_weights(*(model.learn(10) for model in models))
 
 
+def test_value_clipping_may_be_turned_on_later():
+    settings = EPOCHS | {"loss_class": ClipPPOLoss, "trace": False}
+    model = build(PPO, **settings)
+    model.clip_range_vf = 0.01
+    assert_same_weights(model.learn(16), build(PPO, clip_range_vf=0.01, **settings).learn(16))
+
+
 def test_a_subclass_really_runs_and_its_diagnostics_are_logged(monkeypatch):
     monkeypatch.setattr(Bonus, "calls", 0)
     model = build(PPO, loss_class=Bonus, loss_kwargs=SQUARED, ent_coef=0.1, **EPOCHS).learn(32)
@@ -131,6 +153,7 @@ def test_a_subclass_really_runs_and_its_diagnostics_are_logged(monkeypatch):
     assert Bonus.calls == 8
     assert model.fast_path["gradient"] == "traced, with islands: loss (Bonus.forward)"
     assert logs(model)["size"] == pytest.approx(abs(model.rollout_buffer.advantages).mean())
+    assert logs(model)["parts/half"] == 0.5
     assert 0 < logs(model)["ESS"] <= 1
     assert type(pickle.loads(pickle.dumps(model.loss_module))) is type(model.loss_module)
 
@@ -139,11 +162,50 @@ def test_a_loss_owes_no_diagnostic():
     models = [build(PPO, trace=False, **EPOCHS, **x) for x in ({"loss_class": ObjectiveOnly}, {})]
     assert_same_weights(*(model.learn(16) for model in models))
     assert "approx_kl" not in logs(models[0])
+    settings = {"n_steps": 8, "batch_size": 8, "n_critic_updates": 1, "trace": False}
+    assert_same_weights(
+        *(build(TRPO, loss_class=x, **settings).learn(8) for x in (TermsOnly, None))
+    )
+
+
+def test_a_deep_copy_trains_its_own_weights():
+    theirs = {"loss_class": A2CLoss, "loss_kwargs": SQUARED}
+    assert_same_weights(
+        *(copy.deepcopy(build(A2C, trace=False, **x)).learn(5) for x in (theirs, {}))
+    )
+
+
+@pytest.mark.parametrize("loss", [ClipPPOLoss, ReinforceLoss])
+def test_separate_losses_keep_the_critics_error_from_shared_layers_only(loss):
+    def learnt(**options):
+        settings = {"max_grad_norm": 1e9, "learning_rate": 0.1, "trace": False} | SGD
+        return build(A2C, "image", loss_class=loss, **settings, **options).learn(5).policy
+
+    separate = learnt(loss_kwargs={"separate_losses": True})
+    for part, expected in (("value_net", learnt()), ("features_extractor", learnt(vf_coef=1e-20))):
+        torch.testing.assert_close(*(getattr(x, part).state_dict() for x in (separate, expected)))
+
+
+def test_a_torchrl_actor_with_a_grid_of_actions_under_the_penalty():
+    def learnt(**options):
+        torch.manual_seed(0)
+        body = nn.Sequential(nn.Linear(3, 12), nn.Unflatten(1, (2, 6)), NormalParamExtractor())
+        body = TensorDictModule(body, ["observation"], ["loc", "scale"])
+        actor = ProbabilisticActor(body, body.out_keys, distribution_class=IndependentNormal)
+        env, networks = Noise(), {"actor": actor, "critic": ValueOperator(nn.Linear(3, 1))}
+        env.action_space = spaces.Box(-1, 1, (2, 3))
+        settings = EPOCHS | {"policy_kwargs": networks, "kl_penalty": 1, "trace": False, "seed": 0}
+        return PPO("TorchRLPolicy", env, **settings, **options).learn(16)
+
+    fixed = SQUARED | {"increment": 1.0, "decrement": 1.0}
+    assert_same_weights(learnt(loss_class=KLPENPPOLoss, loss_kwargs=fixed), learnt(), atol=2e-5)
 
 
 def test_a_setting_that_the_loss_cannot_follow_is_an_error():
     with pytest.raises(ValueError, match="ClipPPOLoss has no KL penalty"):
         build(PPO, loss_class=ClipPPOLoss, kl_penalty=1.0)
+    with pytest.raises(ValueError, match=r"Closed would ignore .* entropy_coeff"):
+        build(PPO, loss_class=Closed)
     with pytest.raises(ValueError, match="QMinusV needs a loss that fits its Q"):
         build(A2C, loss_class=A2CLoss, advantage_class=QMinusV)
     model = build(PPO, loss_class=ClipPPOLoss, vf_coef=0, trace=False, **EPOCHS)

@@ -13,7 +13,7 @@ from torchrl.modules import MLP, IndependentNormal, MultiAgentMLP, Probabilistic
 from torchrl.objectives import A2CLoss, ClipPPOLoss, KLPENPPOLoss
 from torchrl.objectives.value import MultiAgentGAE
 
-from pg_plugins.estimators import GAE, KStepTD, MonteCarlo
+from pg_plugins.estimators import GAE, KStepTD, MonteCarlo, QMinusV
 from pg_plugins.objectives import PolicyGradientLoss, PPOClipLoss, PPOPenaltyLoss, TRPOLoss
 from pg_plugins.optim import GradientStep, TrustRegionStep
 from pg_plugins.training import Learner
@@ -152,6 +152,22 @@ def test_a_mask_may_leave_out_single_agents():
     masked = keyed(PPOClipLoss(actor, critic), mask=("agents", "alive"), **keys)(data)
     for key in ("loss_objective", "loss_critic"):
         assert_close(masked[key], each[key][mask[..., 0]].mean())
+
+
+@pytest.mark.parametrize("trailing", [(), (1,)])
+def test_an_agent_may_be_absent_from_a_team_with_one_reward_and_one_value(trailing):
+    _, critic, _, data = prepared(critic="team")
+    alive = torch.tensor([True, False, True]).expand(ENVS, STEPS, AGENTS)
+    data["agents", "alive"] = alive.reshape(*alive.shape, *trailing)
+    estimator = keyed(GAE(gamma=0.9, lmbda=0.8, value_network=critic), mask=("agents", "alive"))
+    assert_close(estimator(data.clone())["advantage"][..., 0], data["advantage"] * alive)
+
+
+def test_each_agent_may_have_a_q_beside_the_teams_value():
+    _, critic, _, data = prepared(critic="team")
+    q = data["state_action_value"] = torch.randn(ENVS, STEPS, AGENTS, 1)
+    QMinusV(gamma=0.9, value_network=critic, q_network=None)(data)
+    assert_close(data["advantage"], q - data["state_value"][:, :, None])
 
 
 def test_normalising_each_agent_needs_an_axis_of_agents():

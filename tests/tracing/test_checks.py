@@ -71,6 +71,45 @@ def test_writes_to_parts_of_a_tensor_reach_the_whole():
     check(filled, [(GOOD,), (2 * GOOD,)])
 
 
+def test_a_loop_that_fills_a_tensor_does_not_copy_it_for_each_part(monkeypatch):
+    def filled(x):
+        out = torch.zeros_like(x)
+        for row in range(len(x)):
+            out[row] = x[-row]
+        return [out]
+
+    rows = np.arange(400, dtype=np.float32).reshape(20, 20)
+    monkeypatch.setattr("pg_plugins.compiler.builder.MAX_BYTES", 4 * rows.nbytes)
+    check(filled, [(rows,), (-rows,)])
+
+
+def test_what_was_made_of_a_tensor_stays_when_a_part_of_it_changes():
+    def function(x):
+        out, made = torch.zeros(3, 2), []
+        for row, use in enumerate([torch.clone, torch.exp, lambda y: y.unsafe_split(1)[0]]):
+            out[row] = x
+            made.append(use(out))
+            out[0] = -x
+        return [*(each + 1 for each in made), out]
+
+    check(function, [(GOOD,), (2 * GOOD,)])
+
+
+def test_a_branch_keeps_bad_data_from_what_follows_it():
+    def function(x):
+        if x.min() < 0:
+            return [x]
+        y = x.take(x[:1].long())
+        return [y if y > 0 else -y]
+
+    check(function, [(GOOD,), (-9 * GOOD,)])
+
+
+def test_a_write_that_changes_nothing_is_replayed():
+    weight = torch.tensor(3.0)
+    check(lambda x: [x * weight.mul_(1.0)], [(GOOD,), (2 * GOOD,)], [weight])
+
+
 def test_rows_of_a_larger_array_are_checked_too():
     call = Traced(lambda x: [x * (2 if (x > 2).any() else 3)], []).over_rows(np.arange(4.0))
     results = [call(np.array(rows))[0].tolist() for rows in ([0, 1], [1, 3], [1, 2])]
