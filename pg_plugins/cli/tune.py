@@ -32,5 +32,5 @@ def run(arguments: argparse.Namespace) -> None:
     ).run()
     print(result.verdict)
     print("Files:")
-    for name in ("report", "best", "zoo", "model"):
+    for name in ("report", "verdict", "best", "zoo", "model"):
         print(f"  {name:<10}{getattr(result.folder, name)}")

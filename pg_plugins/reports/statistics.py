@@ -1,5 +1,6 @@
 """Scores over seeds, in the terms of Agarwal et al. (2021), arXiv 2108.13264."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
@@ -18,6 +19,12 @@ def interquartile_mean(scores: ArrayLike) -> np.ndarray:
     ordered = np.sort(scores)
     cut = ordered.shape[-1] // 4
     return ordered[..., cut : ordered.shape[-1] - cut].mean(-1)
+
+
+def lower_tail(scores: ArrayLike) -> np.ndarray:
+    """The mean of the worst quarter, rounded up to whole scores, along the last axis."""
+    ordered = np.sort(scores)
+    return ordered[..., : math.ceil(ordered.shape[-1] / 4)].mean(-1)
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,13 @@ class Envs:
             texts["eval_env"] = _description(replace(self._evaluation, training=True))
         return texts
 
+    def reward_threshold(self) -> float | None:
+        """The return that solves the evaluation env, if it was registered with one."""
+        with closing(self._evaluation.env()) as env:
+            spec = getattr(getattr(env, "unwrapped", env), "spec", None)
+        threshold = getattr(spec, "reward_threshold", None)
+        return None if threshold is None else float(threshold)
+
 
 def _description(maker: EnvMaker) -> str:
     if maker.factory is None:

@@ -13,8 +13,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from pg_plugins.reports.plots import BLUE, GREY, ORANGE, label_progress, new_figure
 from pg_plugins.reports.statistics import interquartile_mean
-from pg_plugins.tuning.finals import Curves
 from pg_plugins.tuning.plan import StudyPlan
+from pg_plugins.tuning.verdict import Curves
 
 
 def held_out_curves(curves: dict[str, Curves], plan: StudyPlan) -> Figure:
@@ -52,7 +52,7 @@ def trial_curves(trials: list[FrozenTrial], winner: int) -> Figure:
             axes.plot(*points, "o-", color=ORANGE, linewidth=2.5)
         else:
             axes.plot(*points, ".-", color=colour, alpha=0.45, linewidth=1)
-    axes.set(xlabel="Evaluation, one seed after another", ylabel="Mean score of the seeds so far")
+    axes.set(xlabel="Report, one seed after another", ylabel="Score of the seeds so far")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 

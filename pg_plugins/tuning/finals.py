@@ -11,7 +11,6 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
-from pg_plugins.reports.statistics import interquartile_mean
 from pg_plugins.runs.settings import Settings
 from pg_plugins.runs.workers import Workers
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT
@@ -19,9 +18,7 @@ from pg_plugins.tuning.plan import StudyPlan, StudyStage
 from pg_plugins.tuning.search import COUNTED
 from pg_plugins.tuning.space import SearchSpace
 from pg_plugins.tuning.tasks import Tasks
-from pg_plugins.tuning.verdict import Verdict
-
-Curves = list[list[float] | None]  # One for each seed; None where the run diverged.
+from pg_plugins.tuning.verdict import STATISTICS, Curves, Dependability, Verdict
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Finals:
         seeds = self._seeds(candidates, "final")
         curves = self._curves(candidates, seeds)
         scores = self._scores(curves)
-        means = interquartile_mean(scores)
+        means = STATISTICS[self.plan.statistic](scores)
         # Returns with a ceiling often tie. Fewer diverged runs win, then faster learning.
         areas = [sum(sum(curve or ()) for curve in row) for row in curves]
         order = sorted(
@@ -61,13 +58,16 @@ class Finals:
 
         defaults = self.space.defaults()
         tested = self._curves([winner, defaults], self._seeds([winner, defaults], "test"))
-        return Findings(
-            [(trials[i], float(means[i])) for i in order],
-            winner,
-            defaults,
-            dict(zip(("tuned", "defaults"), tested, strict=True)),
-            Verdict.from_scores(*self._scores(tested)),
-        )
+        named = dict(zip(("tuned", "defaults"), tested, strict=True))
+        finalists = [(trials[i], float(means[i])) for i in order]
+        return Findings(finalists, winner, defaults, named, self._verdict(named))
+
+    def _verdict(self, curves: dict[str, Curves]) -> Verdict:
+        tuned, defaults = self._scores(list(curves.values()))
+        solved_at = self.plan.solved_at
+        ends = {name: Dependability.from_curves(row, solved_at) for name, row in curves.items()}
+        verdict = Verdict.from_scores(tuned, defaults, self.plan.statistic)
+        return replace(verdict, solved_at=solved_at, dependability=ends)
 
     def _finalists(self) -> list[FrozenTrial]:
         """The best distinct trials, and the defaults' trial, in case the others were lucky."""

@@ -23,6 +23,7 @@ class StudyFolder:
         self.zoo = path / "zoo.yaml"
         self.model = path / "model.zip"
         self.report = path / "report.html"
+        self.verdict = path / "verdict.yaml"
 
     def check(self, identity: dict[str, Any]) -> None:
         if not self.identity.exists():
@@ -36,7 +37,7 @@ class StudyFolder:
         refuse_another(saved, identity, str(self.path), "--out")
 
     def refuse_results(self, by: str = "") -> None:
-        refuse_overwriting([self.best, self.zoo, self.model, self.report], by)
+        refuse_overwriting([self.best, self.zoo, self.model, self.report, self.verdict], by)
 
 
 def identity_of(plan: StudyPlan, space: SearchSpace, envs: dict[str, str]) -> dict[str, Any]:

@@ -4,19 +4,24 @@ import inspect
 import math
 from dataclasses import dataclass, field, fields, replace
 from importlib.util import find_spec
+from statistics import fmean
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from optuna import pruners, samplers
 
+from pg_plugins.reports.statistics import lower_tail
 from pg_plugins.runs.settings import Settings, whole_number
 from pg_plugins.runs.yaml_data import unquoted
 from pg_plugins.sb3.envs.seeds import SEED_LIMIT, fitting_seed
 from pg_plugins.tuning.pruning import warn_if_idle
+from pg_plugins.tuning.verdict import MIDDLE, TAIL
 
 StudyStage = Literal["search", "final", "test"]
-OBJECTIVES = ("final", "auc", "time")
+OBJECTIVES = ("final", "tail", "auc", "time")
 
+# A bad seed now and then shows only among many, so the objective `tail` has larger defaults.
+_TAIL_SEEDS = {"seeds": 4, "finalist_seeds": 12, "test_seeds": 20}
 _MAX_SEEDS = 1000
 _RANGES = dict.fromkeys(("trials", "episodes"), (1, 10**6))
 _RANGES |= dict.fromkeys(("evaluations", "finalists"), (1, 1000))
@@ -52,6 +57,7 @@ class StudyPlan:
     test_seeds: int = 10
     metric: str | None = None
     eval_env: Any = None  # An id, or from Python a factory.
+    solved_at: float | None = None
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -60,6 +66,8 @@ class StudyPlan:
         for key in arguments.keys() & {"storage", "workers", "out"}:
             raise ValueError(f"{key} is not a setting of the study: pass --{key}")
         own = {key: arguments.pop(key) for key in PLAN_KEYS if key in arguments}
+        if own.get("objective") == "tail":
+            own = _TAIL_SEEDS | own
         for key in own.keys() & _RANGES:
             own[key] = whole_number(key, own[key], _RANGES)
         own["space"] = own.get("space") or {}
@@ -76,6 +84,9 @@ class StudyPlan:
         seconds = 1 if self.seconds is None else self.seconds
         if type(seconds) not in (int, float) or not 0 < seconds < math.inf:
             raise ValueError(f"seconds must be a number above 0, not {seconds!r}")
+        solved_at = 0 if self.solved_at is None else self.solved_at
+        if type(solved_at) not in (int, float) or not -math.inf < solved_at < math.inf:
+            raise ValueError(f"solved_at must be a number, not {solved_at!r:.80}")
         if not isinstance(self.metric, str | None):
             raise ValueError(f"metric must be a key of info, or a function, not {self.metric!r}")
         if not (isinstance(self.eval_env, str | None) or callable(self.eval_env)):
@@ -90,7 +101,7 @@ class StudyPlan:
     def _check_pruner(self) -> None:
         """Only warn of an idle pruner, since a study that has begun cannot change `seeds`."""
         pruner = self.make_pruner()
-        if isinstance(pruner, pruners.WilcoxonPruner):
+        if self.objective == "tail" or isinstance(pruner, pruners.WilcoxonPruner):
             warn_if_idle(pruner, self.seeds, "seeds", self.trials)
         else:
             warn_if_idle(pruner, self.seeds * self.evaluations, "seeds * evaluations", self.trials)
@@ -108,21 +119,35 @@ class StudyPlan:
 
     def score(self, curve: list[float]) -> float:
         """The objective's value for one run's evaluations, which are evenly spaced."""
-        return curve[-1] if self.objective == "final" else sum(curve) / len(curve)
+        return curve[-1] if self.objective in ("final", "tail") else sum(curve) / len(curve)
+
+    def trial_score(self, scores: list[float]) -> float:
+        """The objective's value for the scores of a trial's seeds."""
+        return float(lower_tail(scores)) if self.objective == "tail" else fmean(scores)
+
+    @property
+    def statistic(self) -> str:
+        """What sums up the seeds in the finals and the test."""
+        return TAIL if self.objective == "tail" else MIDDLE
+
+    @property
+    def reports_per_run(self) -> int:
+        """With `tail` the pruner sees only final scores, or it would favour a quick start."""
+        return 1 if self.objective == "tail" else self.evaluations
 
     def make_sampler(self) -> samplers.BaseSampler:
         return _sampler_or_pruner("Sampler", samplers, self.sampler, seed=self.settings.seed)
 
     def make_pruner(self) -> pruners.BasePruner:
         # Reports are numbered from 1. Earlier pruning would punish settings that start slowly.
-        warm_up = math.ceil(0.4 * self.evaluations)
+        warm_up = math.ceil(0.4 * self.reports_per_run)
         return _sampler_or_pruner(
             "Pruner",
             pruners,
             "nop" if self.pruner in (None, "none") else self.pruner,
             n_warmup_steps=warm_up,
             min_resource=warm_up,
-            max_resource=self.evaluations * self.seeds,
+            max_resource=self.reports_per_run * self.seeds,
         )
 
 

@@ -13,6 +13,7 @@ from pg_plugins.tuning.search import COUNTED
 
 _SCORES = {
     "final": "its final {}",
+    "tail": "its final {}, and a trial's is the mean of its worst quarter of seeds",
     "auc": "its mean {} over the steps of training",
     "time": "its mean {} over the seconds of training",
 }
@@ -63,17 +64,22 @@ def _result_sections(plan: StudyPlan, findings: Findings) -> list[str]:
         {"n_envs": settings.n_envs} | dict(flattened(settings.arguments))
         for settings in (findings.winner, findings.defaults)
     )
+    end_headings = "Worst seed's final score", verdict.solved_heading, "Runs that diverged"
+    ends = {
+        name: (*each.texts(verdict.seeds), curves[name].count(None))
+        for name, each in verdict.dependability.items()
+    }
     return [
         section(
             verdict.conclusion,
             f"On {verdict.seeds} seeds that took no part in the choice. The thin lines are single "
             "seeds, and the thick ones their interquartile means.",
             table(
-                ("", "Interquartile mean [95% bootstrap interval]", "Runs that diverged"),
+                ("", f"{verdict.statistic} [95% bootstrap interval]", *end_headings),
                 [
-                    ("Tuned", verdict.tuned, curves["tuned"].count(None)),
-                    ("Defaults", verdict.defaults, curves["defaults"].count(None)),
-                    ("Gain", verdict.gain, ""),
+                    ("Tuned", verdict.tuned, *ends["tuned"]),
+                    ("Defaults", verdict.defaults, *ends["defaults"]),
+                    ("Gain", verdict.gain, "", "", ""),
                 ],
             )
             + image(figures.held_out_curves(curves, plan), "Learning curves on held-out seeds"),
@@ -90,7 +96,7 @@ def _result_sections(plan: StudyPlan, findings: Findings) -> list[str]:
             "Finalists",
             f"The best trials, run again on {plan.finalist_seeds} fresh seeds. The first won.",
             table(
-                ("Trial", "Score in the search", "Interquartile mean on fresh seeds"),
+                ("Trial", "Score in the search", f"{plan.statistic} on fresh seeds"),
                 [(trial.number, trial.value, score) for trial, score in findings.finalists],
             ),
         ),

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,8 +108,8 @@ class Session:
         self._has_factory, self._progress = factory is not None, progress
 
     def run(self) -> Result:
-        plan, folder = self._plan, self._folder
         with self.searched() as (study, workers):
+            plan, folder = self._plan, self._folder
             with self._bar("Reruns", unit=" runs") as bar:
                 findings = Finals(study, plan, self._space, self._tasks, workers, bar).run()
             write_file(
@@ -123,8 +123,10 @@ class Session:
         unknown = {"env": None} if self._has_factory else {}
         write_file(folder.best, best.to_data() | unknown)
         write_file(folder.zoo, zoo_config(best))
+        verdict = findings.verdict
+        write_file(folder.verdict, {"conclusion": verdict.conclusion} | asdict(verdict))
         write_file(folder.report, report_html(study, plan, findings, self._envs["env"]))
-        return Result(study, constructor_arguments(best), model, best, findings.verdict, folder)
+        return Result(study, constructor_arguments(best), model, best, verdict, folder)
 
     @contextmanager
     def searched(self) -> Iterator[tuple[optuna.Study, Workers]]:
@@ -133,7 +135,8 @@ class Session:
             # In a worker, so that this process never holds an env when it forks.
             if isinstance(inspected := workers.call(self._tasks.inspect), ValueError):
                 raise inspected
-            self._space, self._envs = inspected
+            self._space, self._envs, solved_at = inspected
+            self._plan = replace(self._plan, solved_at=solved_at)
             study, storage = self._join(identity_of(self._plan, self._space, self._envs))
             done = len(study.get_trials(deepcopy=False, states=COUNTED))
             search = Search(study.study_name, storage, self._plan, self._space, self._tasks)

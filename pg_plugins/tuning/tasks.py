@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from statistics import fmean
 from typing import Any
 
 import optuna
@@ -35,8 +34,8 @@ class Tasks:
         self._plan = replace(plan, sampler="random")  # Workers have no use for the user's.
         self._envs, self._address = envs, address
 
-    def inspect(self) -> tuple[SearchSpace, dict[str, str]] | ValueError:
-        """The space and the envs' descriptions, or what is wrong with the plan."""
+    def inspect(self) -> tuple[SearchSpace, dict[str, str], float | None] | ValueError:
+        """The space, the envs' descriptions and the solving score, or what is wrong."""
         base = self._plan.settings
         try:
             with self._envs.for_training(base.n_envs) as env, warnings.catch_warnings(record=True):
@@ -48,7 +47,10 @@ class Tasks:
                         require_masks(env)
                 make_callbacks(base)
                 self._check_scoring(model, env)
-            return space, self._envs.description()
+            solved_at = self._plan.solved_at
+            if solved_at is None and self._plan.metric is None:
+                solved_at = self._envs.reward_threshold()
+            return space, self._envs.description(), solved_at
         except ValueError as error:
             hints = spelling_hints(base.arguments, str(error), "study", PLAN_KEYS)
             return ValueError(f"{error}{hints}")
@@ -67,18 +69,20 @@ class Tasks:
             raise ValueError(f"the metric must return a number, not {value!r:.80}")
 
     def trial(self, trial_id: int, settings: Settings) -> TrialOutcome:
-        """Train on each seed in turn, reporting the mean score of the seeds so far."""
+        """Train on each seed in turn, reporting the score of the seeds so far."""
         plan, study = self._plan, _study(self._address)
         study.pruner = plan.make_pruner()
         trial, scores = optuna.Trial(study, trial_id), list[float]()
 
         def on_point(curve: list[float]) -> None:
-            if not isinstance(study.pruner, optuna.pruners.WilcoxonPruner):
-                step = len(scores) * plan.evaluations + len(curve)
-                value = fmean([*scores, plan.score(curve)])
-                report_and_prune(trial, value, step, plan.seeds * plan.evaluations)
-            elif len(curve) == plan.evaluations:  # It pairs independent results, seed by seed.
-                report_and_prune(trial, plan.score(curve), len(scores) + 1, plan.seeds)
+            # Wilcoxon's test pairs independent results, seed by seed.
+            paired = isinstance(study.pruner, optuna.pruners.WilcoxonPruner)
+            reports = 1 if paired else plan.reports_per_run
+            # Only the last `reports` points of a run are reported.
+            if (point := len(curve) - plan.evaluations + reports) > 0:
+                score = plan.score(curve)
+                value = score if paired else plan.trial_score([*scores, score])
+                report_and_prune(trial, value, len(scores) * reports + point, plan.seeds * reports)
 
         try:
             with warnings.catch_warnings():
@@ -91,7 +95,7 @@ class Tasks:
             return TrialOutcome()
         except NotFinite as error:
             return TrialOutcome(diverged=str(error))
-        return TrialOutcome(fmean(scores))
+        return TrialOutcome(plan.trial_score(scores))
 
     def curve(self, settings: Settings) -> list[float] | None:
         """One run's evaluations, or None if it diverged."""

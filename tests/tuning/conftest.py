@@ -1,16 +1,29 @@
 import multiprocessing
 import signal
+from unittest.mock import Mock
 
 import pytest
 
 from pg_plugins import A2C
-from pg_plugins.tuning import search, storage
+from pg_plugins.tuning import report, search, session, storage
 
 
 @pytest.fixture(scope="session", autouse=True)
 def warm_imports():
     """Torch imports much on first use. Forked workers inherit what is done here."""
     A2C("MlpPolicy", "CartPole-v1").learn(10)
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr(session, "report_html", lambda *arguments: "")
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Leaves a report its text and tables. Drawing the figures takes most of its time."""
+    monkeypatch.setattr(report, "figures", Mock())
+    monkeypatch.setattr(report, "image", lambda *arguments: "")
 
 
 @pytest.fixture

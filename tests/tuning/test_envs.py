@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import optuna
+import pytest
 
 from pg_plugins import A2C
 from pg_plugins.runs.settings import Settings
@@ -39,6 +40,7 @@ class Narrow(Bandit):
         return super().reset(seed=seed)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_every_seed_of_a_study_fits_a_signed_32_bit_int(tmp_path):
     plan = StudyPlan(
         Settings("a2c", "", seed=292), seeds=1000, finalist_seeds=1000, test_seeds=1000
@@ -50,6 +52,7 @@ def test_every_seed_of_a_study_fits_a_signed_32_bit_int(tmp_path):
     assert tune("a2c", Narrow, out=tmp_path, progress=False, **LATE).best_model.num_timesteps == 32
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_stored_study_keeps_the_wide_seeds_of_its_finished_runs(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(StudyPlan, "run_seeds", StudyPlan.wide_seeds)

@@ -160,8 +160,8 @@ def test_workers_have_one_thread_and_leak_nothing_on_subprocess_envs(tmp_path):
     children = set(psutil.Process().children())
     assert counted(search(tmp_path, factory, trials=9, steps=64, pruner="none")) == 9
     assert set(psutil.Process().children()) <= children
-    # The plan's check and each trial make two envs. These rows are from before the first.
-    rows = [json.loads(line) for line in (tmp_path / "usage").read_text().splitlines()][4::2]
+    # The plan's check makes three envs, and each trial two. These rows are from before the first.
+    rows = [json.loads(line) for line in (tmp_path / "usage").read_text().splitlines()][5::2]
     processes, descriptors, memory, threads = zip(*rows, strict=True)
     assert (set(processes), set(threads)) == ({0}, {1})
     assert max(descriptors) <= descriptors[0]
@@ -179,6 +179,7 @@ def test_an_env_can_use_a_fork_server_though_the_caller_has_one(tmp_path):
     assert counted(search(tmp_path, factory, trials=1)) == 1
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_dask_cluster_runs_the_workers_and_loses_one(tmp_path):
     distributed = pytest.importorskip("distributed")
     loopback = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}

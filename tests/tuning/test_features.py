@@ -13,6 +13,7 @@ from tests.cli.helpers import Gates
 from tests.tuning.toys import TINY
 
 
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(
     ("algo", "env", "fixed", "policy"),
     [

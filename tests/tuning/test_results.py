@@ -43,11 +43,6 @@ def out(tmp_path_factory):
     return folder / "out"
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr(session, "report_html", lambda *arguments: "")
-
-
 def test_train_repeats_the_best_model_from_best_yaml(out, tmp_path):
     assert counted(load(out)) == 5
     assert main(["train", "--config", str(out / "best.yaml"), "--out", str(tmp_path)]) == 0
@@ -110,7 +105,7 @@ def test_tuning_finds_a_real_gain_and_a_rerun_repeats_no_work(tmp_path):
 
     (tmp_path / "envs").unlink()
     assert tune("a2c", factory, out=tmp_path, **keys).verdict == result.verdict
-    assert (tmp_path / "envs").read_text() == "...."  # The plan's check, and the best model.
+    assert (tmp_path / "envs").read_text() == "....."  # The plan's check, and the best model.
 
 
 def test_the_defaults_reach_the_finals_though_their_trial_was_pruned(tmp_path, monkeypatch):

@@ -155,6 +155,15 @@ def test_the_defaults_come_first_after_their_retries_are_spent(tmp_path, monkeyp
     assert complete.params == failed.params
 
 
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A folder with a study's storage and its `first` folder, and the keys that made it."""
+    folder = tmp_path_factory.mktemp("stored")
+    keys = {"factory": None, "trials": 1, "storage": f"sqlite:///{folder}/study.db"}
+    search(folder / "first", **keys)
+    return folder, keys
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -165,13 +174,12 @@ def test_the_defaults_come_first_after_their_retries_are_spent(tmp_path, monkeyp
         ({"space": {"ent_coef": [0.0, 1.0]}}, r"space\[ent_coef\] is"),
     ],
 )
-def test_another_study_is_refused_in_the_folder_and_in_the_storage(tmp_path, change, message):
-    keys = {"factory": None, "trials": 1, "storage": f"sqlite:///{tmp_path}/study.db"}
-    search(tmp_path / "first", **keys)
+def test_another_study_is_refused_in_the_folder_and_in_the_storage(stored, change, message):
+    folder, keys = stored
     for out, advice in {"first": "--out", "second": "--name"}.items():
         with pytest.raises(ValueError, match=f"{message}.*{advice}"):
-            search(tmp_path / out, **keys | change)
-    assert states(load(tmp_path)) == ["COMPLETE"]
+            search(folder / out, **keys | change)
+    assert states(load(folder)) == ["COMPLETE"]
 
 
 @pytest.mark.parametrize("name", ["model.zip", "study.yaml"])
