@@ -1,23 +1,30 @@
+# The fixed values are rounded from an earlier, wider study for quick learning, except that ReLU and
+# raw observations were chosen in trial runs.
 algo: ppo
 env: Pendulum-v1
 steps: 60_000
 n_envs: 8
-normalize_observations: true
-learning_rate: {end: 0}
-policy_kwargs: {net_arch: [64, 64]}
+n_steps: 128
+batch_size: 128
+n_epochs: 12
+learning_rate: {start: 0.0045, end: 0}
+clip_range: 0.13
+gae_lambda: 0.91
+ent_coef: 0.01
+normalize_observations: false
+normalize_rewards: true
+recompute_advantages: true
+policy_kwargs: {net_arch: [64, 64], activation_fn: ReLU, log_std_init: 0.37}
 
-trials: 32
+objective: tail
+solved_at: -200
+sampler: bruteforce
+pruner: none
+trials: 3
 seeds: 2
-objective: auc
-episodes: 5
-finalists: 3
-finalist_seeds: 3
+evaluations: 1
+episodes: 48
+finalists: 2
+finalist_seeds: 4
 space:
-  one_minus_gamma: {low: 0.02, high: 0.12, log: true}
-  policy_kwargs.log_std_init: {low: -1.0, high: 0.5}
-  learning_rate.start: {low: 5e-4, high: 1e-2, log: true}
-  log2_n_steps: {low: 4, high: 7}
-  log2_batch_size: {low: 7, high: 8}
-  n_epochs: {low: 4, high: 12}
-  recompute_advantages: [false, true]
-  ent_coef: [0.0, 0.001, 0.01]
+  gamma: [0.92, 0.95, 0.97]
