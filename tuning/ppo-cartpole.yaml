@@ -1,22 +1,28 @@
+# The fixed values are rounded from an earlier, wider study for quick learning, except that gamma,
+# gae_lambda, the clip's schedule, Tanh and raw observations were chosen in trial runs. They keep
+# the final policy from letting the cart drift off its track.
 algo: ppo
 env: CartPole-v1
 steps: 40_000
 n_envs: 8
-normalize_observations: true
-learning_rate: {end: 0}
+n_steps: 128
+batch_size: 128
+n_epochs: 10
+learning_rate: {start: 0.0026, end: 0}
+clip_range: {start: 0.29, end: 0}
+gamma: 0.995
+gae_lambda: 0.93
+normalize_observations: false
+normalize_rewards: true
+recompute_advantages: true
+policy_kwargs: {net_arch: [64, 64], activation_fn: Tanh}
 
-trials: 32
-seeds: 2
-objective: auc
-episodes: 5
-finalists: 3
-finalist_seeds: 3
+objective: tail
+sampler: bruteforce
+pruner: {name: threshold, lower: 475}
+trials: 2
+evaluations: 5
+finalists: 2
+finalist_seeds: 4
 space:
-  one_minus_gamma: {low: 0.005, high: 0.05, log: true}
-  policy_kwargs.net_arch: [[64], [64, 64]]
-  learning_rate.start: {low: 5e-4, high: 1e-2, log: true}
-  log2_n_steps: {low: 4, high: 7}
-  log2_batch_size: {low: 7, high: 8}
-  n_epochs: {low: 4, high: 12}
-  recompute_advantages: [false, true]
-  ent_coef: [0.0, 0.001, 0.01]
+  ent_coef: [0.0, 0.01]
