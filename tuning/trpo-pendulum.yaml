@@ -1,20 +1,29 @@
+# The fixed values were chosen in trial runs, starting from the winner of an earlier, wider study.
 algo: trpo
 env: Pendulum-v1
-steps: 100_000
+steps: 120_000
 n_envs: 8
-normalize_observations: true
-policy_kwargs: {net_arch: [64, 64]}
+n_steps: 128
+batch_size: 256
+n_critic_updates: 10
+learning_rate: 0.003
+target_kl: {end: 0}
+cg_damping: 0.1
+gamma: 0.97
+gae_lambda: 0.9
+normalize_observations: false
+normalize_rewards: true
+policy_kwargs: {net_arch: [64, 64], activation_fn: ReLU, log_std_init: 0.3}
 
-trials: 24
+objective: tail
+solved_at: -200
+sampler: bruteforce
+pruner: none
+trials: 2
 seeds: 2
-objective: final  # Long steps learn quickly here, and then unlearn.
-episodes: 5
-finalists: 3
+evaluations: 1
+episodes: 48
+finalists: 2
 finalist_seeds: 3
 space:
-  one_minus_gamma: {low: 0.02, high: 0.12, log: true}
-  policy_kwargs.log_std_init: {low: -1.0, high: 0.5}
-  log2_n_steps: {low: 5, high: 8}
-  log2_batch_size: {low: 7, high: 9}
-  learning_rate: {low: 5e-4, high: 1e-2, log: true}
-  target_kl: {low: 0.005, high: 0.08, log: true}
+  target_kl.start: [0.01, 0.03]
