@@ -71,7 +71,7 @@ class PolicyLoss(LossModule):
         scaled_advantage: NestedKey = "scaled_advantage"  # set before a batch is split up
 
     default_keys = _AcceptedKeys
-    default_value_estimator = ValueEstimators.GAE
+    default_value_estimator = ValueEstimators.MAGAE  # TorchRL's GAE, for any number of agents
     functional = False
     critic_network_params = target_critic_network_params = None  # as TorchRL's, if not functional
     policy_in_keys: ClassVar[tuple[str, ...]] = ()  # what `policy_terms` reads, by accepted name

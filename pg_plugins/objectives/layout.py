@@ -15,15 +15,14 @@ def decision_shape(batch: TensorDictBase, keys: Any) -> torch.Size:
     """The batch's shape, and then the number of agents if each of several has an action.
 
     That shows in an advantage of ``[*batch, agents, 1]``, or in the batch size of the nested
-    tensordict that holds the actions.
+    tensordict that holds the actions. As in TorchRL, composite actions need the former.
     """
     advantage = batch.get(keys.advantage, None)
     if advantage is not None and advantage.shape[batch.ndim + 1 :] == (1,):
         return advantage.shape[:-1]
-    action = listed(keys.action)[0]
-    if isinstance(action, str):
+    if not isinstance(keys.action, tuple):
         return batch.shape
-    shape = batch.get(action[:-1], batch).shape
+    shape = batch.get(keys.action[:-1], batch).shape
     old = batch.get(listed(keys.sample_log_prob)[0], None)
     is_joint = old is not None and old.shape[: len(shape)] != shape
     return batch.shape if is_joint else shape

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torchrl.modules import MLP, IndependentNormal, MultiAgentMLP, ProbabilisticActor
@@ -128,6 +128,37 @@ def test_the_clipped_loss_is_torchrls(shares, critic, apart):
     assert 0 < ours["clip_fraction"] < 1
     for key in ("loss_objective", "loss_critic", "loss_entropy", "entropy"):
         assert_close(ours[key], theirs[key])
+
+
+@pytest.mark.parametrize("critic", ["own", "team"])
+def test_composite_actions_have_torchrls_ratios(critic):
+    _, critic = networks(critic=critic)
+    names = {name: ("agents", name) for name in ("move", "say")}
+    logits = [("agents", "params", name, "logits") for name in names]
+    layer = torch.nn.Linear(5, 4)
+    body = torch.nn.Sequential(layer, NormalParamExtractor())
+    actor = ProbabilisticActor(
+        TensorDictModule(body, [SEEN], logits),
+        in_keys=[("agents", "params")],
+        distribution_class=CompositeDistribution,
+        distribution_kwargs={
+            "distribution_map": dict.fromkeys(names, torch.distributions.Categorical),
+            "name_map": names,
+        },
+        return_log_prob=True,
+    )
+    keys = {"value": critic.out_keys[0]}
+    data = keyed(GAE(gamma=0.9, lmbda=0.8, value_network=critic), **keys)(rollout(actor))
+    layer.reset_parameters()
+    ours, theirs = (keyed(kind(actor, critic), **keys)(data) for kind in (PPOClipLoss, ClipPPOLoss))
+    assert_close(ours["loss_objective"], theirs["loss_objective"])
+
+
+def test_a_loss_estimates_advantages_from_the_teams_rewards():
+    actor, critic = networks()
+    data, loss = rollout(actor), keyed(PPOClipLoss(actor, critic), value=VALUE)
+    estimator = keyed(GAE(gamma=0.99, lmbda=0.95, value_network=critic), value=VALUE)
+    assert_close(loss(data)["loss_objective"], loss(estimator(data))["loss_objective"])
 
 
 def test_the_plain_and_the_penalised_loss_are_torchrls():
