@@ -1,19 +1,23 @@
+# The fixed values were chosen in trial runs, starting from the winner of an earlier, wider study.
 algo: reinforce
 env: CartPole-v1
-steps: 250_000
+steps: 400_000
 n_envs: 8
-normalize_observations: true
+n_episodes: 8
 learning_rate: {end: 0}
+gamma: 0.995
+ent_coef: 0.001
+normalize_advantage: true
+normalize_observations: true
+normalize_rewards: true
+policy_kwargs: {net_arch: [64], activation_fn: Tanh}
 
-trials: 8
-seeds: 2
-objective: final
-episodes: 5
+objective: tail
+sampler: bruteforce
+pruner: none
+trials: 2
+seeds: 1
 finalists: 2
 finalist_seeds: 2
 space:
-  one_minus_gamma: {low: 0.005, high: 0.02, log: true}
-  policy_kwargs.net_arch: [[64], [64, 64]]
-  learning_rate.start: {low: 2e-3, high: 8e-3, log: true}
-  n_episodes: [8, 16]
-  ent_coef: [0.0, 0.001, 0.01]
+  learning_rate.start: [0.007, 0.01]

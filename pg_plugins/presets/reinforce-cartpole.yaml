@@ -1,16 +1,15 @@
 algo: reinforce
 env: CartPole-v1
-steps: 250000
+steps: 400000
 n_envs: 8
-normalize_observations: true
 learning_rate:
   end: 0
-  start: 0.004256791317488722
+  start: 0.01
+gamma: 0.995
 ent_coef: 0.001
-n_episodes: 16
 normalize_advantage: true
-gamma: 0.985015716753
+normalize_observations: true
+normalize_rewards: true
 policy_kwargs:
-  activation_fn: ReLU
   net_arch:
   - 64
