@@ -1,13 +1,14 @@
 algo: reinforce
 env: Acrobot-v1
-steps: 250000
+steps: 320000
 n_envs: 8
-normalize_observations: true
+baseline: mean
 learning_rate:
   end: 0
-  start: 0.015489752580875179
-ent_coef: 0.01
-n_episodes: 16
-normalize_advantage: true
+  start: 0.007
+gamma: 0.995
+normalize_observations: true
 normalize_rewards: true
-gamma: 0.994595269097
+policy_kwargs:
+  net_arch:
+  - 64
