@@ -1,1 +1,1 @@
-"""Presets: `adopt` them from studies, and measure their `scores`, time to `solve`, and `story`."""
+"""Presets: `adopt` them from studies, and measure how `dependable`, good and quick they are."""

@@ -5,6 +5,7 @@ from benchmarks import presets
 from benchmarks.machine import prepare
 from benchmarks.presets.ablation import ablation
 from benchmarks.presets.adopt import adopt
+from benchmarks.presets.dependable import dependable
 from benchmarks.presets.general import generalize, unknown
 from benchmarks.presets.scores import SOURCES, scores
 from benchmarks.presets.solve import solve
@@ -15,7 +16,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.presets", description=presets.__doc__)
     commands = parser.add_subparsers(required=True)
     add = {}
-    for run in (adopt, generalize, scores, unknown, solve, story, ablation):
+    for run in (adopt, generalize, dependable, scores, unknown, solve, story, ablation):
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
         add[run] = command.add_argument
@@ -26,7 +27,8 @@ def parser() -> argparse.ArgumentParser:
         add[run]("--out", type=Path, default=Path("runs/presets"), help="keeps the finished runs")
         add[run]("--workers", type=int, default=1)
     for run, seeds, episodes in (
-        (scores, None, 10),
+        (dependable, None, 100),
+        (scores, 5, 10),
         (unknown, 5, 50),
         (solve, 5, 20),
         (story, 10, 10),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.presets.jobs import held_out_seeds, results
-from benchmarks.presets.scores import curve, settings_from
+from benchmarks.presets.jobs import held_out_seeds
+from benchmarks.presets.scores import curves_of, settings_from
 from benchmarks.timing import header, row
 from pg_plugins.tuning.verdict import Verdict
 
@@ -38,10 +38,10 @@ def ablation(
         run = settings_from(
             "preset", {"algo": algo, "env": env} | ({"steps": steps} if steps else {})
         )
-        sides = []
-        for value in on_and_off(run.get(option), other):
-            runs = (run | {option: value, "seed": seed} for seed in held_out_seeds(seeds))
-            sides.append(results(curve, [{"run": each} | scoring for each in runs], out, workers))
+        sides = [
+            curves_of(run | {option: value}, held_out_seeds(run, seeds), out, workers, **scoring)
+            for value in on_and_off(run.get(option), other)
+        ]
         curves, cells = np.array(sides), []
         for scores in (curves.mean(-1), curves[..., -1]):
             verdict = Verdict.from_scores(*scores)

@@ -12,7 +12,7 @@ import optuna
 
 from benchmarks.presets.adopt import trimmed
 from benchmarks.presets.jobs import held_out_seeds, results
-from benchmarks.presets.scores import curve, settings_from
+from benchmarks.presets.scores import curve, curves_of, settings_from
 from benchmarks.timing import header, row
 from pg_plugins.presets import catalog
 from pg_plugins.runs.files import write_file
@@ -41,10 +41,11 @@ def unknown(
     for name, data in _studies(pattern):
         for env, usual in data["held_out"].items():
             given, finals = {"algo": data["algo"], "env": env, "steps": steps or usual}, []
-            for source in ("general", "defaults"):
-                runs = [settings_from(source, given) | {"seed": s} for s in held_out_seeds(seeds)]
-                jobs = [{"run": run, "evaluations": 1, "episodes": episodes} for run in runs]
-                finals.append([c[-1] if c else np.nan for c in results(curve, jobs, out, workers)])
+            runs = [settings_from(source, given) for source in ("general", "defaults")]
+            shared = held_out_seeds(runs[0], seeds)
+            for run in runs:
+                curves = curves_of(run, shared, out, workers, evaluations=1, episodes=episodes)
+                finals.append([c[-1] if c else np.nan for c in curves])
             listed = (", ".join(f"{x:.4g}" for x in scores) for scores in finals)
             gain = "-" if np.isnan(finals).any() else Verdict.from_scores(*finals).gain
             row([name, env, f"{given['steps']:,}", *listed, gain])

@@ -1,10 +1,10 @@
 """Each preset's scores on seeds that no study used."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from benchmarks.presets.jobs import held_out_seeds, results
@@ -31,6 +31,17 @@ def settings_from(source: str, given: dict[str, Any]) -> dict[str, Any]:
     return settings.to_data()
 
 
+def preset_runs(
+    pattern: str, steps: int | None = None, source: str = "preset"
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name of each matching preset for one env, and the run that `source` makes of it."""
+    for file in sorted(catalog.FOLDER.glob("*.yaml")):
+        data = read_config(file)
+        if "env" in data and re.search(pattern, file.stem):
+            given = {"algo": data["algo"], "env": data["env"], "steps": steps or data["steps"]}
+            yield file.stem, settings_from(source, given)
+
+
 def curve(run: dict[str, Any], evaluations: int, episodes: int) -> list[float] | None:
     """Mean returns of deterministic episodes on other envs, or None if the run diverged."""
     settings = Settings.from_data(run)
@@ -42,6 +53,12 @@ def curve(run: dict[str, Any], evaluations: int, episodes: int) -> list[float] |
         except NotFinite:
             return None
     return callback.curve
+
+
+def curves_of(
+    run: dict[str, Any], seeds: list[int], out: Path, workers: int, **scoring: int
+) -> list[list[float] | None]:
+    return results(curve, [{"run": run | {"seed": seed}} | scoring for seed in seeds], out, workers)
 
 
 def summary(curves: list[list[float] | None]) -> list[str]:
@@ -59,22 +76,16 @@ def scores(
     pattern: str,
     out: Path,
     workers: int,
-    seeds: int | None,
+    seeds: int,
     steps: int | None,
     source: str,
     **scoring: int,
 ) -> None:
-    """Score each env's presets on held-out seeds: 5, or 3 for MuJoCo. Others get the same steps."""
+    """Score each env's presets along their learning curves. Other settings get the same steps."""
     header(
         *("Preset", "Settings", "Steps", "Final, by seed", "Mean", "Interquartile mean [95%]"),
         *("Best of the mean curve", "Mean of each seed's best"),
     )
-    for file in sorted(catalog.FOLDER.glob("*.yaml")):
-        data = read_config(file)
-        if "env" not in data or not re.search(pattern, file.stem):
-            continue
-        given = {"algo": data["algo"], "env": data["env"], "steps": steps or data["steps"]}
-        run = settings_from(source, given)
-        count = seeds or (3 if "mujoco" in str(gym.spec(data["env"]).entry_point) else 5)
-        jobs = [{"run": run | {"seed": seed}} | scoring for seed in held_out_seeds(count)]
-        row([file.stem, source, f"{run['steps']:,}", *summary(results(curve, jobs, out, workers))])
+    for name, run in preset_runs(pattern, steps, source):
+        curves = curves_of(run, held_out_seeds(run, seeds), out, workers, **scoring)
+        row([name, source, f"{run['steps']:,}", *summary(curves)])

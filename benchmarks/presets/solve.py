@@ -16,6 +16,7 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.cases import US
+from benchmarks.presets.dependable import SOLVED_AT
 from benchmarks.presets.jobs import held_out_seeds, results
 from benchmarks.presets.scores import settings_from
 from benchmarks.timing import header, row
@@ -28,13 +29,8 @@ from pg_plugins.tuning.envs import Envs
 from pg_plugins.tuning.plan import EVALUATION_OFFSET
 
 ZOO = "SB3 with the Zoo's settings"
-# The solved threshold, and the steps between checks: a small part of what either side needs.
-TASKS = {
-    "CartPole-v1": (475, 512),
-    "Acrobot-v1": (-100, 1024),
-    "LunarLander-v3": (200, 8192),
-    "Pendulum-v1": (-200, 1024),
-}
+# The steps between checks: a small part of what either side needs.
+TASKS = {"CartPole-v1": 512, "Acrobot-v1": 1024, "LunarLander-v3": 8192, "Pendulum-v1": 1024}
 
 
 class UntilSolved(CurveCallback):
@@ -120,15 +116,15 @@ def solve(
 ) -> None:
     """Time PPO to each env's solved threshold, beside SB3. Each side stops at its own budget."""
     header("Env", "PPO", "Seconds (steps), by seed", "Median seconds", "Ratio of the medians")
-    for env, (threshold, every) in TASKS.items():
+    for env, every in TASKS.items():
         if not re.search(pattern, env, re.IGNORECASE):
             continue
         given = {"algo": "ppo", "env": env, "device": "cpu"} | ({"steps": steps} if steps else {})
         sides = {US: settings_from("preset", given), ZOO: given}
-        check = {"threshold": threshold, "every": every, "episodes": episodes}
+        check = {"threshold": SOLVED_AT[env], "every": every, "episodes": episodes}
         jobs = [
             {"side": side, "run": run | {"seed": seed}} | check
-            for seed in held_out_seeds(seeds)
+            for seed in held_out_seeds(sides[US], seeds)
             for side, run in sides.items()
         ]
         done = results(race, jobs, out, workers)

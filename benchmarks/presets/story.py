@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from benchmarks.presets.jobs import held_out_seeds, results
-from benchmarks.presets.scores import curve, settings_from
+from benchmarks.presets.jobs import held_out_seeds
+from benchmarks.presets.scores import curves_of, settings_from
 
 STEPS = 100_000
 _REINFORCE = {"algo": "reinforce", "normalize_advantage": False}  # Centring is a baseline too.
@@ -65,8 +65,8 @@ def story(
     for name, method in METHODS.items():
         if re.search(pattern, name, re.IGNORECASE):
             run = settings_from(source, method | {"env": env, "steps": steps})
-            jobs = [{"run": run | {"seed": seed}} | scoring for seed in held_out_seeds(seeds)]
-            if None in (found := results(curve, jobs, out, workers)):
+            found = curves_of(run, held_out_seeds(run, seeds), out, workers, **scoring)
+            if None in found:
                 raise ValueError(f"{name} diverged on {found.count(None)} of {seeds} seeds")
             curves[name] = np.array(found)
             print(f"{name}: final returns", ", ".join(f"{x:.0f}" for x in curves[name][:, -1]))

@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.presets import general, scores, solve
+from benchmarks.presets import dependable, general, scores, solve
 from benchmarks.presets.__main__ import parser
 from benchmarks.presets.ablation import on_and_off
+from benchmarks.presets.jobs import held_out_seeds
 from pg_plugins.runs.yaml_data import dump_yaml, read_yaml
 
 KEPT = {"algo": "ppo", "env": "CartPole-v1", "steps": 64, "n_steps": 32, "batch_size": 32}
@@ -47,6 +48,25 @@ def test_finished_runs_are_reused_unless_a_setting_changed(run, monkeypatch):
         run(*command, "--settings", "defaults")
 
 
+def test_dependable_counts_the_final_scores_that_reach_the_threshold(run, monkeypatch):
+    jobs, finals = [], iter([[475.0], [474.0], None, *[[500.0]] * 37])
+
+    def curve(**job):
+        jobs.append(job)
+        return next(finals)
+
+    monkeypatch.setattr(scores, "curve", curve)
+    row = run("dependable").splitlines()[-1]
+    seeds = [job["run"]["seed"] for job in jobs]
+    assert row == f"| ppo-cartpole | 64 | 38 of 40 | diverged | 500 | {seeds[0]} |"
+    assert (len(set(seeds)), {job["episodes"] for job in jobs}) == (40, {100})
+
+
+def test_changed_settings_get_new_seeds():
+    assert held_out_seeds(KEPT, 3) == held_out_seeds(dict(reversed(KEPT.items())), 40)[:3]
+    assert set(held_out_seeds(KEPT, 40)).isdisjoint(held_out_seeds(KEPT | {"gamma": 0.9}, 40))
+
+
 def test_the_summary_of_curves():
     finals, mean, _, best_of_mean, mean_of_best = scores.summary([[10, 2, 3], [0, 10, 5]])
     assert (finals, mean, best_of_mean, mean_of_best) == ("3.0, 5.0", "4.0", "6.0", "10.0")
@@ -57,7 +77,8 @@ def test_the_summary_of_curves():
     ("threshold", "ours", "theirs"), [(1, "(32)", "(256)"), (501, *["unsolved after"] * 2)]
 )
 def test_solve_stops_at_the_first_update_that_passes(run, monkeypatch, threshold, ours, theirs):
-    monkeypatch.setattr(solve, "TASKS", {"CartPole-v1": (threshold, 32)})
+    monkeypatch.setattr(solve, "TASKS", {"CartPole-v1": 32})
+    monkeypatch.setitem(dependable.SOLVED_AT, "CartPole-v1", threshold)
     *_, first, second = run("solve", *SMALL, "--steps", "300").splitlines()
     assert (first.count(ours), second.count(theirs)) == (2, 2)
 

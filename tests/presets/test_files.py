@@ -1,5 +1,6 @@
 """The shipped presets."""
 
+import re
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from benchmarks.presets import general
 from benchmarks.presets.adopt import trimmed
 from benchmarks.presets.jobs import held_out_seeds
+from benchmarks.presets.scores import preset_runs
 from pg_plugins import preset
 from pg_plugins.presets.catalog import FOLDER, file_of
 from pg_plugins.runs.settings import read_config, read_settings
@@ -52,4 +54,12 @@ def test_a_preset_is_a_point_of_its_studys_space(name):
 def test_no_study_comes_near_the_held_out_seeds():
     plans = [StudyPlan.from_settings(read_settings(file)) for file in STUDIES.glob("*.yaml")]
     first = min(min(plan.run_seeds("search")) for plan in plans)
-    assert max(held_out_seeds(101)) < first
+    assert max(max(held_out_seeds(run, 1000)) for _, run in preset_runs("")) < first
+
+
+def test_the_docs_give_the_share_of_each_preset_as_it_is_now():
+    """The seeds follow from the settings, so a changed preset must be measured again."""
+    page = (STUDIES.parent / "docs" / "presets.md").read_text()
+    listed = dict(re.findall(r"^\| ([a-z2]+-\w+) \|.* \| (\d+) \|$", page, re.MULTILINE))
+    runs = dict(preset_runs("|".join(f"^{name}$" for name in listed)))
+    assert listed == {name: str(held_out_seeds(run, 1)[0]) for name, run in runs.items()}
