@@ -23,6 +23,8 @@ STUDIES = Path(__file__).parents[2] / "tuning"
 FILES = {file.stem: read_config(file) for file in sorted(FOLDER.glob("*.yaml"))}
 STAND_INS = {"discrete": "FrozenLake-v1", "continuous": "MountainCarContinuous-v0"}
 
+pytestmark = pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental")
+
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_preset_is_found_and_builds(name):

@@ -1,3 +1,4 @@
+import math
 import warnings
 from itertools import pairwise
 from pathlib import Path
@@ -192,11 +193,15 @@ def test_no_two_runs_share_an_envs_seed():
 
 
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
+@pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental")
 def test_the_ready_studies_are_valid(path):
     given = StudyPlan.from_settings(read_settings(path))
-    space, env = Tasks(given, Envs(given.settings, None), None).inspect()
+    space, env, _ = Tasks(given, Envs(given.settings, None), None).inspect()
     assert env == {"env": given.settings.env}
-    assert space.default_params.keys() == space.distributions.keys()
+    if given.sampler == "bruteforce":  # It must try every point, so any may come first.
+        assert given.trials == math.prod(len(d.choices) for d in space.distributions.values())
+    else:
+        assert space.default_params.keys() == space.distributions.keys()
 
 
 def test_the_start_of_a_schedule_is_searched_from_the_default_rate():
