@@ -1,5 +1,6 @@
 """Code such as users write, which really runs at every call."""
 
+from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
@@ -88,6 +89,10 @@ def loss_with_decay() -> type:
             return super().forward(tensordict).set("loss_decay", 1e-3 * weight.square().sum())
 
     return WithDecay
+
+
+def torchrl_loss(name: str) -> type:
+    return getattr(import_module("torchrl.objectives"), name)
 
 
 class Shaping(gym.Wrapper):

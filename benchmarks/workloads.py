@@ -157,6 +157,10 @@ def _own_code() -> list[Workload]:
         Workload(
             "PPO", CARTPOLE, "own forward of the loss", loss=own_code.loss_with_decay, target=4
         ),
+        *(
+            Workload("PPO", CARTPOLE, name, loss=partial(own_code.torchrl_loss, name), target=4)
+            for name in ("ClipPPOLoss", "KLPENPPOLoss")
+        ),
         extractor("GRU extractor", own_code.Recurrent, 2),
         extractor("attention extractor", own_code.Attending, 2),
         Workload("PPO", own_code.shaped_cartpole, "own env wrapper", target=6),

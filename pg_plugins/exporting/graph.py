@@ -76,7 +76,8 @@ def converted(model: Algorithm, wrappers: Wrappers, ports: Ports) -> bytes:
     example = tuple(map(torch.tensor, module.example.values()))
     shapes = tuple({ports.batch_axis(name): batch} for name in module.example)
     try:
-        with _quietly():
+        # Exporting a recurrent layer would turn torch's validation off for the whole process.
+        with _quietly(), unvalidated():
             program = torch.export.export(
                 module, (example,), dynamic_shapes=(shapes,), strict=False
             )

@@ -97,6 +97,8 @@ def test_whole_episodes_with_memory_masks_beta_and_nested_spaces(path):
         np.testing.assert_allclose(outputs["action/1/a"], [x[1]["a"] for x in actions], atol=1e-5)
         np.testing.assert_allclose(list(memory.values()), state, atol=1e-5)
         seen, _, starts, _ = env.step(actions)
+    with pytest.raises(ValueError, match="scale"):  # Torch still validates distributions.
+        torch.distributions.Normal(0.0, -1.0)
 
 
 def test_raw_observations_with_vec_normalize_an_image_squashing_and_awkward_keys(path):

@@ -13,6 +13,7 @@ from torch import nn
 from pg_plugins.evaluation import evaluate_policy
 from pg_plugins.functional.sequences import Sequences
 from pg_plugins.sb3.policies.memory import PairedGRU
+from pg_plugins.sb3.rollouts.old_policy import for_each_step
 from tests.sb3.policies.toys import ROLLOUT, SMALL, Game, assert_same_weights, games, tiny
 
 close = torch.testing.assert_close
@@ -196,7 +197,8 @@ def test_the_kl_penalty_sees_whole_sequences_in_a_long_rollout():
     model = tiny("PPO", games(), "MlpLstmPolicy", kl_penalty=1.0, **settings)
     model.policy.action_net.weight.data *= 1000
     model.learn(1)
-    assert np.abs(model._for_each_step(model._rollout, model.loss_module.kl)).max() < 1e-5
+    kl = for_each_step(model.loss_module.kl, model._rollout, model.policy, trace=True)
+    assert np.abs(kl).max() < 1e-5
 
 
 @both
