@@ -1,21 +1,29 @@
+# These values were chosen by hand in trial runs. The study searches nothing: it writes them out,
+# and compares this gamma with the default. Give a setting more choices to search it.
 algo: npg
 env: Pendulum-v1
-steps: 100_000
+steps: 120_000
 n_envs: 8
-normalize_observations: true
-target_kl: {end: 0}
-policy_kwargs: {net_arch: [64, 64]}
+n_steps: 128
+batch_size: 256
+n_critic_updates: 10
+learning_rate: 0.003
+target_kl: {start: 0.004, end: 0}
+cg_damping: 0.1
+gae_lambda: 0.85
+normalize_observations: false
+normalize_rewards: true
+policy_kwargs: {net_arch: [64, 64], activation_fn: ReLU, log_std_init: 0.3}
 
-trials: 14
-seeds: 2
-objective: final
-episodes: 5
-finalists: 3
-finalist_seeds: 3
+objective: tail
+solved_at: -200
+sampler: bruteforce
+pruner: none
+trials: 1
+seeds: 1
+evaluations: 1
+episodes: 48
+finalists: 1
+finalist_seeds: 1
 space:
-  one_minus_gamma: {low: 0.02, high: 0.12, log: true}
-  policy_kwargs.log_std_init: {low: -1.0, high: 0.5}
-  log2_n_steps: {low: 7, high: 8}
-  log2_batch_size: {low: 8, high: 9}
-  learning_rate: {low: 5e-4, high: 3e-3, log: true}
-  target_kl.start: {low: 0.005, high: 0.04, log: true}
+  gamma: [0.97]

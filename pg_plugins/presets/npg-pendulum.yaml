@@ -1,18 +1,16 @@
 algo: npg
 env: Pendulum-v1
-steps: 100000
+steps: 120000
 n_envs: 8
-normalize_observations: true
+n_steps: 128
+batch_size: 256
+learning_rate: 0.003
 target_kl:
+  start: 0.004
   end: 0
-  start: 0.009697648428344217
+gae_lambda: 0.85
+normalize_rewards: true
 policy_kwargs:
   activation_fn: ReLU
-  log_std_init: 0.39394429636432116
-cg_damping: 0.027380096858317052
-gae_lambda: 0.8237455437908489
-learning_rate: 0.0008839119655145652
-batch_size: 256
-n_steps: 128
-n_critic_updates: 15
-gamma: 0.948926440938
+  log_std_init: 0.3
+gamma: 0.97
