@@ -2,17 +2,17 @@ algo: a2c
 env: Pendulum-v1
 steps: 200000
 n_envs: 8
-normalize_observations: true
+n_steps: 16
+use_rms_prop: false
 learning_rate:
+  start: 0.0015
   end: 0
-  start: 0.0013252449072696881
+critic_learning_rate:
+  start: 0.005
+  end: 0.001
+gae_lambda: 0.9
+normalize_rewards: true
 policy_kwargs:
   activation_fn: ReLU
-  log_std_init: -0.8934459127031695
-ent_coef: 0.001
-gae_lambda: 0.9089766365993794
-max_grad_norm: 1.8463165777223223
-n_steps: 11
-normalize_advantage: true
-normalize_rewards: true
-gamma: 0.948407064498
+  log_std_init: 0.5
+gamma: 0.98
