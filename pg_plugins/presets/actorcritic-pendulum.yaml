@@ -2,16 +2,15 @@ algo: actorcritic
 env: Pendulum-v1
 steps: 200000
 n_envs: 8
-normalize_observations: true
+n_steps: 16
 learning_rate:
+  start: 0.0015
   end: 0
-  start: 0.0009723287801779598
+critic_learning_rate:
+  start: 0.005
+  end: 0.001
+normalize_rewards: true
 policy_kwargs:
   activation_fn: ReLU
-  log_std_init: 0.030910870180293037
-critic_learning_rate: 0.003177864244285703
-ent_coef: 0.001
-k: 32
-n_steps: 8
-normalize_rewards: true
-gamma: 0.935511079516
+  log_std_init: 0.6
+gamma: 0.97
