@@ -1,20 +1,27 @@
+# These values were chosen by hand in trial runs. The study searches nothing: it writes them out,
+# and compares this gamma with the default. Give a setting more choices to search it.
 algo: reinforce
 env: Pendulum-v1
 steps: 400_000
 n_envs: 8
-normalize_observations: true
-learning_rate: {end: 0}
-policy_kwargs: {net_arch: [64, 64]}
+n_episodes: 8
+learning_rate: {start: 0.005, end: 0}
+critic_learning_rate: 0.02
+ent_coef: 0.0
+normalize_advantage: true
+normalize_observations: false
+normalize_rewards: true
+policy_kwargs: {net_arch: [64, 64], activation_fn: ReLU, log_std_init: 0.4}
 
-trials: 14
+objective: tail
+solved_at: -200
+sampler: bruteforce
+pruner: none
+trials: 1
 seeds: 1
-objective: final
-episodes: 5
-finalists: 2
-finalist_seeds: 3
+evaluations: 1
+episodes: 48
+finalists: 1
+finalist_seeds: 1
 space:
-  one_minus_gamma: {low: 0.02, high: 0.12, log: true}
-  policy_kwargs.log_std_init: {low: -1.0, high: 0.5}
-  learning_rate.start: {low: 2e-3, high: 3e-2, log: true}
-  n_episodes: [8, 16]
-  ent_coef: [0.0, 0.001, 0.01]
+  gamma: [0.95]
