@@ -1,4 +1,4 @@
-# These values were chosen by hand in trial runs. The study searches nothing: it writes them out,
+# These values were chosen in trial runs. The study searches nothing: it writes them out,
 # and compares this gamma with the default. Give a setting more choices to search it.
 algo: a2c
 env: Pendulum-v1
