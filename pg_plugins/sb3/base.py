@@ -354,7 +354,9 @@ class Algorithm(OnPolicyAlgorithm):
             if not (team.begin_update(self, has_rows) if team else has_rows):
                 return
             latest = latest_results(policy)
-            if isinstance(loss, LossAdapter) and (team or "step_weight" in rollout.entries):
+            if isinstance(loss, LossAdapter) and (
+                team or rollout.mask is not None or "step_weight" in rollout.entries
+            ):
                 loss.take_over_normalizing()
             with self._own_generators.in_use(self.seed):
                 remember_policy(self.loss_module, rollout, policy, self.trace)

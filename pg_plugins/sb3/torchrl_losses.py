@@ -93,7 +93,7 @@ class LossAdapter(PolicyLoss):
                 setattr(self if name in self._own_settings else self.loss, name, value)
 
     def take_over_normalizing(self) -> None:
-        """Advantages must be standardised before steps are weighted, and over all ranks' rows."""
+        """TorchRL's own standardising knows nothing of masks, steps' weights or other ranks."""
         if getattr(self.loss, "normalize_advantage", False):
             self.loss.normalize_advantage, self.normalize_advantage = False, True
             self._own_settings.add("normalize_advantage")

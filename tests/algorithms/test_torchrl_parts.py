@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
@@ -108,6 +109,20 @@ def test_other_spaces_policies_and_algorithms(algorithm, loss, settings):
     else:
         models = [build(algorithm, trace=False, **settings, **x) for x in (theirs, {})]
     assert_same_weights(*(model.learn(16) for model in models), atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"), [(PPO, SGD | {"n_epochs": 2, "learning_rate": 0.1}), (TRPO, {})]
+)
+def test_steps_spent_on_resets_stay_out_of_normalised_advantages(algorithm, settings):
+    def trained(**loss):
+        env = gym.make_vec("CartPole-v1", 2, "vector_entry_point", max_episode_steps=4)
+        sizes = {"n_steps": 16, "batch_size": 32, "seed": 0, "trace": False}
+        return algorithm("MlpPolicy", env, **sizes, **settings, **loss).learn(1)
+
+    model = trained(loss_class=ClipPPOLoss, loss_kwargs=SQUARED)
+    assert not model._rollout.mask.all()
+    assert_same_weights(model, trained(), atol=5e-5)
 
 
 def test_the_penalty_has_the_exact_kl():
